@@ -16,7 +16,6 @@ import httptools
 from sbx.http.messages import (
     CONTROL,
     HOP_BY_HOP,
-    MAX_PIPELINED,
     MAX_REQUEST_HEAD,
     MAX_RESPONSE_HEAD,
     Body,
@@ -38,6 +37,7 @@ from sbx.http.messages import (
 _CHUNKED = b"Transfer-Encoding: chunked\r\n"
 _UPGRADE = b"Connection: Upgrade\r\nUpgrade: %b\r\n"
 
+MAX_PIPELINED = 64
 _MAX_NAME = 256
 _LINE_OVERHEAD = 32  # as HTTP/2 counts it; it also bounds the number of lines
 
@@ -297,7 +297,6 @@ class _Http1Writer:
         self.started = False
         self.finished = False
         self._server = server
-        self._body = request.body
         self._http11 = http11
         self._chunked = False
         self._head = b""
@@ -308,7 +307,7 @@ class _Http1Writer:
             await self._server.pipe.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def start(self, response: HttpResponse) -> None:
-        self.keep_alive = self.keep_alive and self._body.ended
+        self.keep_alive = self.keep_alive and self.request.body.ended
         self._chunked = response.length is None and self._http11
         self._head = b"HTTP/1.1 %d %b\r\n%b%b%b\r\n" % (
             response.status,
@@ -325,8 +324,8 @@ class _Http1Writer:
             await self._server.pipe.write(data)
         self._server.writes += 1
         self.finished = end
-        if end and self._body.waiting:
-            self._body.take(self._body.waiting)
+        if end and self.request.body.waiting:
+            self.request.body.take(self.request.body.waiting)
 
     async def switch(self, response: HttpResponse) -> tuple[Pipe, bytes]:
         self.started = True
@@ -449,7 +448,7 @@ class Http1Request(_MessageParser):
         self._parser = httptools.HttpResponseParser(self)
         self._chunks: ChunkReader | None = None
         self._partial_head = b""
-        self._repaired = self._keeps_alive = False
+        self._repaired = False
         self._response: HttpResponse | None = None
         self._received_any = self._sent = self._reusable = self._until_close = False
         self.beyond_head = b""  # after an upgrade or a CONNECT, what has been read of the next protocol
@@ -525,7 +524,7 @@ class Http1Request(_MessageParser):
         if chunks.trailers is not None:
             self._body.trailers = chunks.trailers
             self._body.end()
-            self._reusable = self._keeps_alive and not chunks.has_excess
+            self._reusable = self._parser.should_keep_alive() and not chunks.has_excess
 
     def _take_head(self, data: bytes) -> tuple[bytes, bytes]:
         """A whole head in its clean form, and what follows it. Both are empty until it has arrived."""
@@ -565,7 +564,6 @@ class Http1Request(_MessageParser):
             self._reusable = status != 101 and self._parser.should_keep_alive()
         else:
             self._chunks = ChunkReader() if self._is_chunked() else None
-            self._keeps_alive = self._parser.should_keep_alive()
             self._until_close = not self._chunks and length is None
             self._body = body
             body.pull = self._pull

@@ -22,7 +22,6 @@ from sbx.http.http1 import NoResponseError, repaired_fields
 from sbx.http.messages import (
     CONTROL,
     HOP_BY_HOP,
-    MAX_H2_STREAMS,
     MAX_REQUEST_HEAD,
     MAX_RESPONSE_HEAD,
     Body,
@@ -41,6 +40,7 @@ from sbx.http.messages import (
 
 log = logging.getLogger(__name__)
 
+MAX_H2_STREAMS = 256
 _WINDOW = 65535
 _LARGE_WINDOW = 2 << 20
 _CONNECTION_WINDOW = 16 << 20
@@ -102,7 +102,8 @@ class Http2Stream:
                 raise self.error
             if self.head:
                 self.finished = closing and not data
-                protocol.send_headers(number, self.head, end_stream=self.finished)
+                fields = [(bytes(name), value) for name, value in self.head]  # hpack takes no subclass
+                protocol.send_headers(number, fields, end_stream=self.finished)
                 self.head = []
             while at < len(data):
                 room = min(protocol.local_flow_control_window(number), protocol.max_outbound_frame_size)
@@ -335,18 +336,13 @@ class Http2Client(Http2Connection):
 
     def open_request(self, request: HttpRequest) -> "Http2Request":
         """The caller must `send` before any other await, because streams must open in order of their ids."""
-        stream = Http2Request(self, self.protocol.get_next_available_stream_id())
-        stream.bodiless = request.method == b"HEAD"
+        stream = Http2Request(self, bodiless=request.method == b"HEAD")
         stream.head = [
             (b":method", request.method),
             (b":scheme", self._scheme),
             (b":authority", request.authority),
             (b":path", request.target),
-            *(
-                (bytes(name), value)
-                for name, value in request.headers
-                if name != b"te" or value == b"trailers"
-            ),
+            *(each for each in request.headers if each[0] != b"te" or each[1] == b"trailers"),
         ]
         return stream
 
@@ -372,9 +368,9 @@ class Http2Client(Http2Connection):
 
 
 class Http2Request(Http2Stream):
-    def __init__(self, connection: Http2Client, number: int) -> None:
-        super().__init__(connection, number)
-        self.bodiless = False
+    def __init__(self, connection: Http2Client, bodiless: bool) -> None:
+        super().__init__(connection, connection.protocol.get_next_available_stream_id())
+        self._bodiless = bodiless
         self._response: HttpResponse | None = None
         self._answered = Signal()
 
@@ -390,7 +386,7 @@ class Http2Request(Http2Stream):
         status = int(special[b":status"])
         if not 200 <= status <= 999:
             raise MalformedError("its status code is not valid")
-        self.remaining = 0 if self.bodiless or status in (204, 304) else declared_length(headers)
+        self.remaining = 0 if self._bodiless or status in (204, 304) else declared_length(headers)
         self._response = HttpResponse(status, b"", headers, self.remaining, self.body)
         self._answered.wake()
 
@@ -425,9 +421,8 @@ class Http2Server(Http2Connection):
         length = 0 if event.stream_ended else declared
         if event.stream_ended and declared is None and method in (b"POST", b"PUT", b"PATCH"):
             headers.append((b"content-length", b"0"))  # an HTTP/1.1 server may insist on it
-        reply.task = asyncio.create_task(
-            self._handle(HttpRequest(method, authority, target, headers, length, reply.body), reply)
-        )
+        request = HttpRequest(method, authority, target, headers, length, reply.body)
+        reply.task = asyncio.create_task(self._handle(request, reply))
         reply.task.add_done_callback(reply.on_done)
 
 
@@ -448,8 +443,7 @@ class _Http2Writer(Http2Stream, ResponseWriter):
 
     def start(self, response: HttpResponse) -> None:
         self._answering = True
-        fields = [(bytes(name), value) for name, value in without(response.headers, b"te")]
-        self.head = [(b":status", b"%d" % response.status), *fields]
+        self.head = [(b":status", b"%d" % response.status), *without(response.headers, b"te")]
 
     def fail(self, error: Exception) -> None:
         super().fail(error)

@@ -13,10 +13,6 @@ from typing import IO, Protocol, cast
 # Limits on the memory that one guest's connections can use. docs/proxy.md lists them.
 MAX_REQUEST_HEAD = 64 * 1024
 MAX_RESPONSE_HEAD = 128 * 1024
-MAX_READ_AHEAD = 32 << 20
-MAX_MODEL_BYTES = 256 << 20
-MAX_PIPELINED = 64
-MAX_H2_STREAMS = 256
 LARGEST_CHUNK = 256 * 1024
 
 
@@ -90,7 +86,6 @@ class SocketPipe(asyncio.BufferedProtocol):
         self._received = b""
         self._ended = False
         self._failed = False
-        self._paused = False
         self._congested = False
         self._readable = Signal()
         self._writable = Signal()
@@ -106,9 +101,7 @@ class SocketPipe(asyncio.BufferedProtocol):
                 raise ConnectionResetError("the connection was reset")
             if self._ended:
                 return b""
-            if self._paused:
-                self._paused = False
-                self._transport.resume_reading()
+            self._transport.resume_reading()
             await self._readable.wait()
         data, self._received = self._received[:limit], self._received[limit:]
         return data
@@ -146,7 +139,6 @@ class SocketPipe(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._received += self._buffer[:nbytes]
         if len(self._received) >= self._budget.chunk:
-            self._paused = True
             self._transport.pause_reading()
         self._readable.wake()
 
@@ -315,6 +307,12 @@ class HttpRequest:
     body: Body
     upgrade: bool = False  # asks for the one protocol that the server can switch to
     expects_continue: bool = False
+
+    def declare(self, content: bytes) -> Body:
+        """Give it the length of a new content, and return that as the body to send."""
+        self.length = len(content)
+        self.headers = [*without(self.headers, b"content-length"), (b"content-length", b"%d" % self.length)]
+        return whole_body(content)
 
 
 @dataclass(slots=True)

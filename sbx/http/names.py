@@ -24,9 +24,8 @@ _AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:\[\]]*)(?::([0-9]{1,5}))?")
 
 class BadNameError(UsageError):
     def __init__(self, text: str, why: str) -> None:
-        super().__init__(
-            f"{text[:100]!r} is not a valid host: {why}", "write it like example.com or example.com:5432"
-        )
+        hint = "write it like example.com or example.com:5432"
+        super().__init__(f"{text[:100]!r} is not a valid host: {why}", hint)
 
 
 class Host(str):

@@ -44,16 +44,10 @@ class UpstreamProxy(NamedTuple):
         return self.scheme == "https"
 
     @property
-    def socks(self) -> bool:
-        return self.scheme.startswith("socks")
-
-    @property
     def headers(self) -> Headers:
-        return (
-            [(b"proxy-authorization", b"Basic " + base64.b64encode(b":".join(self.login)))]
-            if self.login
-            else []
-        )
+        if not self.login:
+            return []
+        return [(b"proxy-authorization", b"Basic " + base64.b64encode(b":".join(self.login)))]
 
     @property
     def url(self) -> str:

@@ -27,10 +27,6 @@ class PathReadings(NamedTuple):
     bare: str  # and ;parameters are dropped
 
 
-def path_of(target: str) -> str:
-    return target.partition("?")[0]
-
-
 def read_path(path: str) -> PathReadings | None:
     """None if servers could disagree on where the path leads."""
     if path and _PLAIN.fullmatch(path):

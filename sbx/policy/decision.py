@@ -10,7 +10,6 @@ from sbx.base.text import one_line
 from sbx.base.values import Flag, Size
 from sbx.config.options import flags_of
 from sbx.http.names import Host, authority, split_authority
-from sbx.http.urlpaths import path_of
 from sbx.policy.rules import (
     METHOD,
     WEB_PORTS,
@@ -66,7 +65,7 @@ class Request(msgspec.Struct, frozen=True):
 
     @property
     def path(self) -> str:
-        return path_of(self.target)
+        return self.target.partition("?")[0]
 
     def __str__(self) -> str:
         """Without the query, whose values are never shown or logged."""

@@ -14,16 +14,7 @@ from sbx.base.errors import SbxError
 from sbx.channel.mux import Stream
 from sbx.http.http1 import Http1Server
 from sbx.http.http2 import Http2Server
-from sbx.http.messages import (
-    HttpRequest,
-    HttpResponse,
-    MalformedError,
-    Pipe,
-    ResponseWriter,
-    finish,
-    keep_buffers_mapped,
-    splice,
-)
+from sbx.http.messages import HttpRequest, HttpResponse, MalformedError, Pipe, ResponseWriter, finish, splice
 from sbx.http.names import BadNameError, Host, canonical_host
 from sbx.policy.decision import Decision, Programs, Request
 from sbx.policy.rules import WEB_PORTS
@@ -55,15 +46,13 @@ class Proxy:
         self.gate = gate
         self.authority = authority
         self.failed_handshakes: Counter[Host] = Counter()
-        keep_buffers_mapped()
 
     async def connect(self, stream: Stream, name: str, port: int) -> None:
         try:
             host = canonical_host(name)
         except BadNameError as error:
-            self.gate.deny(
-                Decision(Request(Host("invalid"), port), "deny").refused(error.message, error.hint)
-            )
+            unnamed = Decision(Request(Host("invalid"), port), "deny")
+            self.gate.deny(unnamed.refused(error.message, error.hint))
             return stream.abort()
         programs = await self._ask_programs(stream, host, port)
         # A separate task, because a connection is cut off by cancelling its task.
@@ -139,14 +128,12 @@ class _GuestConnection:
 
     async def _first_bytes(self, pipe: Pipe) -> bytes | None:
         """None if the client waits for the server to speak."""
-        timeout: float | None = _FIRST_BYTES_TIMEOUT
-        if self._may_relay and self._decision.allowed:
-            timeout = SERVER_FIRST_TIMEOUT
-        elif self._port in WEB_PORTS or (self._decision.allowed and not self._refusal):
-            timeout = None
         if isinstance(pipe, TlsPipe) and pipe.protocol:
-            timeout = None
-        return await self._read_within(pipe, timeout)
+            return await self._read_within(pipe, None)
+        if self._may_relay and self._decision.allowed:
+            return await self._read_within(pipe, SERVER_FIRST_TIMEOUT)
+        is_patient = self._port in WEB_PORTS or (self._decision.allowed and not self._refusal)
+        return await self._read_within(pipe, None if is_patient else _FIRST_BYTES_TIMEOUT)
 
     async def _read_within(self, pipe: Pipe, timeout: float | None) -> bytes | None:
         try:
@@ -159,9 +146,8 @@ class _GuestConnection:
         with contextlib.suppress(BadNameError):
             if canonical_host(asked) == self._host if asked else not required:
                 return
-        reason = (
-            f"a connection to {self._decision.request} asked for {asked or 'no name'} in its TLS handshake"
-        )
+        place = self._decision.request
+        reason = f"a connection to {place} asked for {asked or 'no name'} in its TLS handshake"
         self._refusal = self._decision.refused(reason, "connect to each host by its own name")
 
     async def _terminate_tls(self, pipe: Pipe, first: bytes) -> None:

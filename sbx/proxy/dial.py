@@ -11,7 +11,7 @@ import socket
 import ssl
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from socksio import ProtocolError, socks5
 
@@ -88,7 +88,6 @@ class UpstreamConnection:
     address: str | None
     # Set when plain HTTP requests are forwarded to a proxy, with an absolute URL as their target.
     proxy: UpstreamProxy | None = None
-    protocol: str | None = None
     # Set if it speaks HTTP/2, and so serves many requests at once.
     shared: "Http2Client | None" = None
     idle_since: float = 0
@@ -122,7 +121,7 @@ class Dialer:
                 connection = await self._reach(decision, fixed, proxy)
                 if proxy and proxy.tls:
                     connection.pipe = await self._secure(connection.pipe, proxy.host, ())
-                if proxy and proxy.socks:
+                if proxy and proxy.scheme.startswith("socks"):
                     await _connect_socks(connection.socket, proxy, host, port)
                 elif proxy and plain_http:
                     connection.proxy = proxy
@@ -130,7 +129,6 @@ class Dialer:
                     await self._tunnel(connection.pipe, proxy, authority(host, port).encode())
                 if tls:
                     connection.pipe = await self._secure(connection.pipe, host, protocols)
-                    connection.protocol = connection.pipe.protocol
                 return connection
         except BaseException as error:
             if connection:
@@ -157,9 +155,8 @@ class Dialer:
                 known = await self._addresses(host)
         except OSError:
             known = []
-        address = (
-            self._allowed_addresses(decision, known)[0] if known and not self._made_up(host, known) else None
-        )
+        is_real = known and not self._made_up(host, known)
+        address = self._allowed_addresses(decision, known)[0] if is_real else None
         try:
             connection = await self._connect(await self._addresses(proxy.host), proxy.port, checked=False)
         except OSError as error:
@@ -277,7 +274,7 @@ class ConnectionPool:
                     return found, True
                 if self._try_http2:
                     connection = await dialer.dial(decision, tls=self._tls, protocols=("h2", "http/1.1"))
-                    self._try_http2 = connection.protocol == "h2" or not self._tls
+                    self._try_http2 = not self._tls or cast(TlsPipe, connection.pipe).protocol == "h2"
                     return self._share(connection) if self._try_http2 else connection, False
         plain = not self._tls and not decision.request.upgrade
         try:
@@ -332,12 +329,9 @@ class ConnectionPool:
                 return connection
         while self._idle:
             connection = self._idle.pop()
-            usable = (
-                connection.socket.idle
-                and connection.pipe.idle
-                and time.monotonic() - connection.idle_since < _IDLE_SECONDS
-            )
-            if usable and self._still_allowed(connection, decision):
+            is_idle = connection.socket.idle and connection.pipe.idle
+            is_recent = time.monotonic() - connection.idle_since < _IDLE_SECONDS
+            if is_idle and is_recent and self._still_allowed(connection, decision):
                 return connection
             connection.socket.abort()
         return None

@@ -109,11 +109,9 @@ class _CheckedGuest:
 
 
 class Exchange(ScreenedTransfer):
-    def __init__(self, destination: Destination, request: HttpRequest, reply: ResponseWriter) -> None:
-        super().__init__(destination, request, reply)
-        self._outgoing: Http1Request | Http2Request | None = None
-        self._upload: asyncio.Task[None] | None = None
-        self._upload_failure: Exception | None = None
+    _outgoing: "Http1Request | Http2Request | None" = None
+    _upload: asyncio.Task[None] | None = None
+    _upload_failure: Exception | None = None
 
     async def run(self) -> None:
         to, request = self._destination, self._request
@@ -163,9 +161,8 @@ class Exchange(ScreenedTransfer):
 
     async def _send(self, decision: Decision) -> HttpResponse:
         body, pool, approved = self.body, self._destination.pool, self._destination.approved
-        whole = body.ended
         first = self.count_sent(body.take())
-        whole = whole and body.done
+        whole = body.done
         repeatable = whole and decision.request.method in READ_METHODS and not approved
         fresh = False
         while True:
@@ -316,10 +313,8 @@ class _Answer(ResponseWriter):
 def _request(action: Action, body: Body) -> HttpRequest:
     sent = action.request
     headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in sent["headers"]]
-    headers = [
-        *without(headers, b"content-length", b"accept-encoding"),
-        (b"content-length", b"%d" % action.size),
-    ]
+    headers = without(headers, b"content-length", b"accept-encoding")
+    headers.append((b"content-length", b"%d" % action.size))
     method, authority, target = (sent[key].encode("latin-1") for key in ("method", "authority", "target"))
     return HttpRequest(method, authority, target, headers, action.size, body)
 

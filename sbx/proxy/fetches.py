@@ -244,10 +244,9 @@ class Finder:
         kind = given and _VERSION.sub("", given)
         if kind == "":
             self._untyped_tool(node)
-        elif kind == "web_fetch":
-            self._domains(node, "GET", f"the tool {given} without allowed_domains")
-        elif kind == "openrouter:web_fetch":
-            self._domains(node.get("parameters"), "GET", f"the tool {given} without allowed_domains")
+        elif kind in ("web_fetch", "openrouter:web_fetch"):
+            holder = node if kind == "web_fetch" else node.get("parameters")
+            self._domains(holder, "GET", f"the tool {given} without allowed_domains")
         elif kind in MCP_TOOLS:
             self._mcp_server(fields)
         elif kind in ("code_interpreter", "shell"):

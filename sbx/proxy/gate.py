@@ -34,6 +34,7 @@ from sbx.secrets.vault import Vault
 # These headers make many servers act on another method or path than the one that was checked.
 METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 PATH_OVERRIDES = (b"x-original-url", b"x-rewrite-url")
+_OVERRIDES = METHOD_OVERRIDES + PATH_OVERRIDES
 _GIT_READS = ("application/x-git-upload-pack-request", "application/vnd.git-lfs+json")
 # sbx's own rules under these sources let through only what a download or a model call needs.
 _READING = ("profile:", "preset:packages", "preset:github-read")
@@ -60,7 +61,7 @@ def effect_of(request: Request, http: HttpRequest, policy: Policy) -> Literal["r
     """Whatever is not known to read is a write. A push must have its refs, and GraphQL its operations."""
     query = request.target.partition("?")[2]
     operation = git_operation(request.method, request.path, query)
-    if any(name in (*METHOD_OVERRIDES, *PATH_OVERRIDES) for name, _ in http.headers):
+    if any(name in _OVERRIDES for name, _ in http.headers):
         is_read = False
     elif operation and operation.step == "push":
         is_read = request.refs == () and request.size == len(b"0000")  # how git tests its login
@@ -79,15 +80,11 @@ def action_of(request: Request, http: HttpRequest, body_digest: str, size: int, 
     refs = {each.name: each.new for each in request.refs or ()}
     _, mark, query = request.target.partition("?")
     parts = [str(request) + one_line(mark + query, 200)]
-    parts += [
-        f"delete {each.name}" if each.deletes else f"set {each.name} to {each.new[:10]}"
-        for each in request.refs or ()
-    ]
-    parts += [
-        f"as {one_line(value.decode('latin-1'), 200)}"
-        for name, value in http.headers
-        if name in (*METHOD_OVERRIDES, *PATH_OVERRIDES)
-    ]
+    for each in request.refs or ():
+        parts.append(f"delete {each.name}" if each.deletes else f"set {each.name} to {each.new[:10]}")
+    for name, value in http.headers:
+        if name in _OVERRIDES:
+            parts.append(f"as {one_line(value.decode('latin-1'), 200)}")
     if size and not refs:
         parts.append(f"{show_size(size)}: {one_line(start.decode(errors='replace'), _MAX_PREVIEW)}")
     headers = [[name.decode("latin-1"), value.decode("latin-1")] for name, value in http.headers]
@@ -247,13 +244,10 @@ class Transfer:
             verdict = policy.check_address(verdict, self.address)
         if not verdict.allowed:
             return verdict.reason
-        if (
-            not request.method
-            and self.gate.decide_connection(request.host, request.port, request.programs).mode
-            != decision.mode
-        ):
-            return f"{request} now has to be inspected"
-        return None
+        if request.method:
+            return None
+        mode = self.gate.decide_connection(request.host, request.port, request.programs).mode
+        return None if mode == decision.mode else f"{request} now has to be inspected"
 
     def close(self) -> None:
         self.gate.transfers.discard(self)

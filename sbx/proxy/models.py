@@ -12,15 +12,7 @@ from msgspec.structs import replace
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
 from sbx.base.values import show_size
-from sbx.http.messages import (
-    MAX_MODEL_BYTES,
-    Body,
-    HttpRequest,
-    MalformedError,
-    ResponseWriter,
-    header,
-    without,
-)
+from sbx.http.messages import Body, HttpRequest, MalformedError, ResponseWriter, header, without
 from sbx.http.names import BadNameError, Host, authority, canonical_host, classify_address, split_authority
 from sbx.http.urlpaths import read_path
 from sbx.policy.decision import Decision, Request
@@ -33,6 +25,7 @@ from sbx.proxy.refusals import DeniedError
 from sbx.secrets.bindings import known_services
 
 MAX_MODEL_BODY = 64 << 20
+MAX_MODEL_BYTES = 256 << 20  # of all that are open at once
 
 # The services of profiles/services whose secret is for a model, wherever it is bound.
 MODEL_SERVICES = (
@@ -73,10 +66,8 @@ _SYSTEM_PARAMETERS = ("$alt", "$fields", "$key", "$prettyprint", "$.xgafv")
 
 @functools.lru_cache(maxsize=1024)
 def _is_provider(host: Host, port: int) -> bool:
-    services = known_services()
-    return bool(_MODEL_HOSTS.fullmatch(host)) or any(
-        services[name].covers(host, port) for name in MODEL_SERVICES
-    )
+    services = (known_services()[name] for name in MODEL_SERVICES)
+    return bool(_MODEL_HOSTS.fullmatch(host)) or any(each.covers(host, port) for each in services)
 
 
 def _serves_models(gate: Gate, request: Request) -> bool:
@@ -104,9 +95,8 @@ def is_model_request(gate: Gate, decision: Decision) -> bool:
 
 def is_readable(request: Request) -> bool:
     kind = request.content_type
-    return bool(_JSON.fullmatch(kind) or _FORM.fullmatch(kind)) or kind.lower().startswith(
-        "multipart/form-data"
-    )
+    is_multipart = kind.lower().startswith("multipart/form-data")
+    return is_multipart or bool(_JSON.fullmatch(kind) or _FORM.fullmatch(kind))
 
 
 def fetches_in_message(content: bytes) -> list[Fetch]:
@@ -230,9 +220,8 @@ class FetchRules:
     def _url(self, fetch: Fetch) -> str:
         if (request := _request_for(fetch)) is None:
             # Not shown, since it may hold a password.
-            raise self._refusal(
-                "fetch a URL", "it is not clear where that leads", "write it as https://HOST/PATH"
-            )
+            why = "it is not clear where that leads"
+            raise self._refusal("fetch a URL", why, "write it as https://HOST/PATH")
         what = f"contact {authority(request.host, request.port)}"
         self._check_not_local(request.host, what)
         verdict = self._policy.decide(request)
@@ -256,9 +245,8 @@ class FetchRules:
             name = fetch.place.partition("/")[0].removeprefix("*.")
             host = canonical_host(name if name.isascii() else "")
         except BadNameError:
-            raise self._refusal(
-                "allow a domain", "that is not a host's name", "write it like example.com, in ASCII"
-            ) from None
+            hint = "write it like example.com, in ASCII"
+            raise self._refusal("allow a domain", "that is not a host's name", hint) from None
         if host.address:
             return self._anywhere(Fetch("anywhere", f"an address in allowed_domains, {host}", ""))
         what, policy = f"let a tool reach {host} and its subdomains", self._policy
@@ -269,9 +257,8 @@ class FetchRules:
             if _restricts(rule, fetch.method):
                 hint = f"name other domains, or remove that rule: `{policy.command('policy ls')}` lists it"
                 raise self._refusal(what, f"the rule `{rule}` ({rule.source}) limits that", hint)
-        wide = [
-            rule for rule in below.on_port if rule.host in (ANY_HOST, f"**.{host}") or rule in here.on_port
-        ]
+        wildcards = (ANY_HOST, f"**.{host}")
+        wide = [rule for rule in below.on_port if rule.host in wildcards or rule in here.on_port]
         if not all(any(_opens_all(rule, fetch.method) for rule in each) for each in (here.on_port, wide)):
             flags = " --method GET" if fetch.method == "GET" else ""
             hint = policy.command(f"policy allow {host} '**.{host}'{flags}")
@@ -285,14 +272,12 @@ class FetchRules:
 
     def _anywhere(self, fetch: Fetch) -> str:
         policy = self._policy
-        is_open = any(
-            rule.host == ANY_HOST and not rule.port and _opens_all(rule, "") for rule in policy.rules
-        ) and not any(_restricts(rule, "") for rule in policy.rules)
-        if not is_open or policy.sensitive or self._gate.ledger:
+        opens = any(rule.host == ANY_HOST and not rule.port and _opens_all(rule, "") for rule in policy.rules)
+        restricts = any(_restricts(rule, "") for rule in policy.rules)
+        if not opens or restricts or policy.sensitive or self._gate.ledger:
             why = f'that could reach any host, and sandbox "{policy.name}" may not'
-            hint = (
-                f"do without it, or allow every host: `{policy.command('policy preset open')}`, with no deny"
-            )
+            preset = policy.command("policy preset open")
+            hint = f"do without it, or allow every host: `{preset}`, with no deny"
             raise self._refusal(f"use {fetch.place}", why, hint)
         return one_line(f"anywhere: {fetch.place}", 200)
 
@@ -342,9 +327,8 @@ class ModelCheck:
             request.headers = without(request.headers, b"sec-websocket-extensions")
         with refusing_unreadable(decision, UNREADABLE_HINT):
             if request.length != 0 and is_readable(decision.request):
-                limit = MAX_MODEL_BODY
                 content = await read_whole(
-                    body, decision, reply, limit, lambda size: self.hold(decision, self._held + size)
+                    body, decision, reply, MAX_MODEL_BODY, lambda size: self.hold(decision, self._held + size)
                 )
                 body = body.put_back(content)
             coding = header(request.headers, b"content-encoding")

@@ -78,9 +78,8 @@ def _refresh(question: Question) -> Outcome:
             return Outcome(tokens)
         if status < 400:  # it might hold a token under another name
             raise SbxError(f"the provider gave {question.agent} no new token", f"sbx login {question.agent}")
-        return Outcome(
-            refusal=(status, content_type, Scrubber([tokens.access, tokens.refresh]).scrub(content))
-        )
+        scrubbed = Scrubber([tokens.access, tokens.refresh]).scrub(content)
+        return Outcome(refusal=(status, content_type, scrubbed))
 
 
 def _send(question: Question, secret: Secret, tokens: Tokens) -> tuple[int, str, bytes]:

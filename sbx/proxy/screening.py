@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sbx.audit.actions import Ledger
 from sbx.base.errors import SbxError
 from sbx.base.values import show_size
-from sbx.http.messages import MAX_READ_AHEAD, HttpRequest, MalformedError, ResponseWriter, header, without
+from sbx.http.messages import HttpRequest, MalformedError, ResponseWriter, header, without
 from sbx.http.names import HOST_LOOPBACK, BadNameError, Host, authority, split_authority
 from sbx.policy.decision import Decision, Programs
 from sbx.proxy import gate
@@ -23,6 +23,8 @@ from sbx.proxy.gate import Gate, Transfer
 from sbx.proxy.git import Download, Push, download_of
 from sbx.proxy.models import ModelCheck, is_model_request
 from sbx.proxy.refusals import DeniedError
+
+MAX_READ_AHEAD = 32 << 20
 
 
 class Approved(NamedTuple):
@@ -167,9 +169,8 @@ class ScreenedTransfer(Transfer):
             content = await read_whole(self.body, decision, self._reply, download.limit, reserve)
             plain = await parse(lambda: download.read(content, header(request.headers, b"content-encoding")))
         reserve(len(plain) - len(content))
-        kept = without(request.headers, b"content-encoding", b"content-length")
-        request.headers, request.length = [*kept, (b"content-length", b"%d" % len(plain))], len(plain)
-        self.body = self.body.put_back(plain)
+        request.headers = without(request.headers, b"content-encoding")
+        self.body = request.declare(plain)
 
     async def _hold_if_write(self, ledger: Ledger, decision: Decision) -> None:
         request = decision.request
@@ -180,9 +181,8 @@ class ScreenedTransfer(Transfer):
                 self.meter = gate.TokenMeter()
             return
         if request.upgrade:
-            raise DeniedError(
-                decision.refused(f"{request} could write, and this is an attempt", "do without it")
-            )
+            reason = f"{request} could write, and this is an attempt"
+            raise DeniedError(decision.refused(reason, "do without it"))
         spooled = await self._spool(decision, "a proposal", "send a body that ends")
         action = gate.action_of(request, self._request, spooled.digest, spooled.size, spooled.start())
         digest = await asyncio.to_thread(ledger.propose, action, spooled.rewound())
@@ -310,6 +310,5 @@ class ScreenedTransfer(Transfer):
                 self.body, digest = spooled.replay(), spooled.digest
             self.body = signer.sign(self.body, digest, functools.partial(self._reserve, decision))
         except sigv4.UnsignableError as error:
-            raise DeniedError(
-                decision.refused(f"{decision.request} cannot be signed: {error}", "do it on the host")
-            ) from None
+            reason = f"{decision.request} cannot be signed: {error}"
+            raise DeniedError(decision.refused(reason, "do it on the host")) from None

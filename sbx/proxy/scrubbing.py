@@ -30,9 +30,8 @@ class ResponseScrubber:
     def __init__(self, scrubber: Scrubber, response: HttpResponse, decode: bool = True) -> None:
         self._stream = scrubber.stream()
         self._decoder: Chain | None = None
-        self._grpc = (
-            header(response.headers, b"content-type").lower().partition(b"+")[0] == b"application/grpc"
-        )
+        content_type = header(response.headers, b"content-type").lower()
+        self._grpc = content_type.partition(b"+")[0] == b"application/grpc"
         self._prefix = b""
         self._left = 0  # of the current gRPC message
         if decode and response.length != 0 and (codings := codings_of(response.headers)):

@@ -12,7 +12,7 @@ from sbx.policy.decision import Programs
 from sbx.policy.service import PolicyService
 from sbx.proxy.step import authority_path
 from sbx.secrets.service import SecretService
-from sbx.vm.service import Context, Service
+from sbx.vm.service import Service
 
 if TYPE_CHECKING:
     from sbx.proxy.connection import Proxy
@@ -48,11 +48,8 @@ class ProxyService(Service):
 
     _loading: "asyncio.Future[tuple[Gate, CertificateAuthority]]"
     _gate: "Gate"
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._unwatch: Callable[[], None] | None = None
-        self._proxy: asyncio.Future[Proxy] | None = None
+    _unwatch: Callable[[], None] | None = None
+    _proxy: "asyncio.Future[Proxy] | None" = None
 
     async def prepare(self, adopting: bool) -> None:
         self._settings = self.context.settings.network
@@ -71,8 +68,10 @@ class ProxyService(Service):
         return gate, CertificateAuthority(authority_path(context.sandbox))
 
     def _load_proxy(self) -> "Proxy":
+        from sbx.http.messages import keep_buffers_mapped
         from sbx.proxy.connection import Proxy
 
+        keep_buffers_mapped()
         return Proxy(*self._loading.result(), self._ask_programs)
 
     async def _ask_programs(self, stream: Stream, host: Host, port: int) -> Programs:

@@ -55,11 +55,8 @@ class Signer:
         self._claimed = header(request.headers, b"x-amz-content-sha256").decode("latin-1")
         if self._claimed and not (_DIGEST.fullmatch(self._claimed) or self._claimed in _SIGNED_CHUNKS):
             raise UnsignableError("sbx does not sign streams of events")
-
-    @property
-    def needs_body(self) -> bool:
-        """Whether `sign` needs the digest of the whole body. A server checks the one that a client claims."""
-        return not self._claimed or self._service == "sts"
+        # Whether `sign` needs the digest of the whole body. A server checks the one that a client claims.
+        self.needs_body = not self._claimed or self._service == "sts"
 
     def check(self, start_of_body: bytes, size: int) -> None:
         """STS answers with new credentials, which the guest would then hold."""
@@ -77,9 +74,8 @@ class Signer:
         """Changes the request's headers, and returns the body to send. `reserve` is told what is buffered."""
         request = self._request
         headers = without(request.headers, b"authorization", b"x-amz-date", b"x-amz-security-token")
-        self._aws = aws = AWSRequest(
-            request.method.decode(), f"https://host{request.target.decode('latin-1')}"
-        )
+        url = f"https://host{request.target.decode('latin-1')}"
+        self._aws = aws = AWSRequest(request.method.decode(), url)
         aws.headers["host"] = request.authority.decode()
         for name, value in headers:
             if name.startswith(_SIGNED_HEADERS):
@@ -93,16 +89,13 @@ class Signer:
                 headers.append((name, made.encode()))
         request.headers = headers
         self._previous = aws.headers["authorization"].rpartition("=")[2]
-        if self._claimed not in _SIGNED_CHUNKS:
-            return body
-        return self._with_signed_chunks(body, reserve)
+        return self._with_signed_chunks(body, reserve) if self._claimed in _SIGNED_CHUNKS else body
 
     def _chained(self, kind: str, *digests: str) -> bytes:
         """The next signature of a chunked body. Each covers the one before."""
         context = (self._aws.context["timestamp"], self._auth.credential_scope(self._aws), self._previous)
-        self._previous = self._auth.signature(
-            "\n".join([f"AWS4-HMAC-SHA256-{kind}", *context, *digests]), self._aws
-        )
+        text = "\n".join([f"AWS4-HMAC-SHA256-{kind}", *context, *digests])
+        self._previous = self._auth.signature(text, self._aws)
         return str(self._previous).encode()
 
     def _with_signed_chunks(self, source: Body, reserve: Callable[[int], None]) -> Body:

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import os
 import ssl
-import weakref
 from pathlib import Path
 
 from cryptography import x509
@@ -24,8 +23,6 @@ _RECORD = 16 * 1024
 # A MemoryBIO never shrinks, so it is given only this much at a time.
 _STEP = 2 * _RECORD
 _MAX_HELLO = 64 * 1024
-
-_server_names: weakref.WeakKeyDictionary[object, str | None] = weakref.WeakKeyDictionary()
 
 
 class TlsPipe:
@@ -47,7 +44,7 @@ class TlsPipe:
     @property
     def server_name(self) -> str | None:
         """The client's SNI."""
-        return _server_names.get(self._session)
+        return getattr(self._session, "sni", None)
 
     @property
     def idle(self) -> bool:
@@ -127,15 +124,11 @@ class TlsPipe:
         self._inner.abort()
 
 
-def _note_name(session: object, name: str | None, _: object) -> None:
-    _server_names[session] = name
-
-
 def server_context() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET
     context.num_tickets = 0
-    context.sni_callback = _note_name
+    context.sni_callback = lambda session, name, _: setattr(session, "sni", name)
     context.set_alpn_protocols(["h2", "http/1.1"])
     return context
 
@@ -154,7 +147,7 @@ async def read_hello(pipe: Pipe, data: bytes) -> tuple[bytes, str | None]:
             data += more
         except ssl.SSLError:  # always reached, since the context has no certificate
             break
-    return data, _server_names.get(session)
+    return data, getattr(session, "sni", None)
 
 
 _PEM = serialization.Encoding.PEM
@@ -169,40 +162,33 @@ class CertificateAuthority:
             write_atomic(path, _new_authority())
         try:
             stored = path.read_bytes()
-            self._certificate = x509.load_pem_x509_certificate(stored)
+            certificate = x509.load_pem_x509_certificate(stored)
             key = serialization.load_pem_private_key(stored, None)
         except ValueError:
             key = None
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise SbxError(f"{path} is damaged", "delete it, and the next start makes a new one")
         self._key = key
+        self._name = certificate.subject
         self._leaf_key = ec.generate_private_key(ec.SECP256R1())
         self.context_for = functools.lru_cache(maxsize=128)(self._context_for)
-
-    @property
-    def pem(self) -> str:
-        return self._certificate.public_bytes(_PEM).decode()
-
-    @property
-    def subject_hash(self) -> str:
-        """The name that OpenSSL looks up in a CA directory. The subject is already in canonical form."""
-        digest = hashlib.sha1(self._certificate.subject.public_bytes()[2:], usedforsecurity=False).digest()
-        return digest[3::-1].hex()
+        self.pem = certificate.public_bytes(_PEM).decode()
+        # The name that OpenSSL looks up in a CA directory. The subject is already in canonical form.
+        digest = hashlib.sha1(self._name.public_bytes()[2:], usedforsecurity=False).digest()
+        self.subject_hash = digest[3::-1].hex()
 
     def _context_for(self, host: Host) -> ssl.SSLContext:
         name = x509.IPAddress(host.address) if host.address else x509.DNSName(host)
         subject = x509.Name.from_rfc4514_string(f"O=sbx,CN={host[-64:]}")
-        certificate = (
-            _certificate_builder(subject, self._leaf_key, self._certificate.subject, self._key, days=390)
-            .add_extension(x509.SubjectAlternativeName([name]), critical=False)
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-            .sign(self._key, hashes.SHA256())
-        )
+        extensions = [
+            x509.SubjectAlternativeName([name]),
+            x509.BasicConstraints(ca=False, path_length=None),
+            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
+        ]
         context = server_context()
         # ssl loads keys only from a path.
         with open(memory_file("leaf"), "wb", buffering=0) as file:
-            file.write(certificate.public_bytes(_PEM) + _key_pem(self._leaf_key))
+            file.write(_issue(subject, self._leaf_key, self._name, self._key, extensions, days=390))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 
@@ -211,32 +197,26 @@ def _new_authority() -> bytes:
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name.from_rfc4514_string(f"CN=sbx sandbox {os.urandom(4).hex()}")
     signs_certificates = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
-    certificate = (
-        _certificate_builder(name, key, name, key, days=7300)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(signs_certificates, critical=True)
-        .sign(key, hashes.SHA256())
-    )
-    return certificate.public_bytes(_PEM) + _key_pem(key)
+    extensions = [x509.BasicConstraints(ca=True, path_length=0), signs_certificates]
+    return _issue(name, key, name, key, extensions, days=7300)
 
 
-def _certificate_builder(
+def _issue(
     subject: x509.Name,
     key: ec.EllipticCurvePrivateKey,
     issuer: x509.Name,
     issuer_key: ec.EllipticCurvePrivateKey,
+    extensions: list[x509.ExtensionType],
     days: int,
-) -> x509.CertificateBuilder:
+) -> bytes:
+    """A certificate and its private key, in PEM."""
     start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=2)  # for a clock that lags
     end = start + datetime.timedelta(days=days)
-    return (
-        x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number(), start, end)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-        .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()), critical=False
-        )
-    )
-
-
-def _key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
-    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    public = key.public_key()
+    draft = x509.CertificateBuilder(issuer, subject, public, x509.random_serial_number(), start, end)
+    own_id = x509.SubjectKeyIdentifier.from_public_key(public)
+    issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key())
+    for each in (own_id, issuer_id, *extensions):
+        draft = draft.add_extension(each, critical=isinstance(each, x509.BasicConstraints | x509.KeyUsage))
+    private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return draft.sign(issuer_key, hashes.SHA256()).public_bytes(_PEM) + private

@@ -9,16 +9,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sbx.http.messages import (
-    Body,
-    HttpRequest,
-    HttpResponse,
-    MalformedError,
-    header,
-    whole_body,
-    whole_response,
-    without,
-)
+from sbx.http.messages import Body, HttpRequest, HttpResponse, MalformedError, header, whole_response, without
 from sbx.policy.decision import Decision
 from sbx.proxy import refresh
 from sbx.proxy.gate import Gate
@@ -89,14 +80,9 @@ class TokenRequest:
             self._login, self._issuer = signing_in[-1]
         else:
             self._refuse(f"a sign-in to {self._decision.request.host} has to be started by the user")
-        content = self._message.encode()
-        request.length = len(content)
-        request.headers = [
-            *without(request.headers, b"content-length", b"content-type"),
-            (b"content-type", self._message.content_type),
-            (b"content-length", b"%d" % len(content)),
-        ]
-        return whole_body(content)
+        kept = without(request.headers, b"content-type")
+        request.headers = [*kept, (b"content-type", self._message.content_type)]
+        return request.declare(self._message.encode())
 
     def _check_trade(self, field: str) -> None:
         self._traded = token = self._message.text(field)
@@ -105,9 +91,8 @@ class TokenRequest:
             self._refuse(f"{self._decision.request} holds two credentials")
         for login, issuer in self._candidates:
             grant = self._gate.vault.grants.get(logins.shared_name(login.agent))
-            is_shared = (
-                grant and token == grant.placeholder and field == "refresh_token" and not login.for_host
-            )
+            may_share = field == "refresh_token" and not login.for_host
+            is_shared = may_share and grant and token == grant.placeholder
             if is_shared or login.accepts(token.encode(errors="replace")):
                 self._login, self._issuer, self.shared = login, issuer, grant if is_shared else None
                 return
@@ -118,15 +103,13 @@ class TokenRequest:
 
     async def refresh(self, request: HttpRequest) -> HttpResponse:
         assert self.shared
-        vault, name = self._gate.vault, self.shared.secret.name
+        rejected = self._gate.vault.rejected.get(self.shared.secret.name)
         headers = {
             key.decode(): value.decode()
             for key, value in request.headers
             if key in _AGENT_HEADERS and value.isascii()
         }
-        question = refresh.Question(
-            self._login.agent, self._message.is_form, headers, vault.rejected.get(name)
-        )
+        question = refresh.Question(self._login.agent, self._message.is_form, headers, rejected)
         outcome = await refresh.ask(question)
         if outcome.refusal:
             status, kind, content = outcome.refusal
