@@ -22,9 +22,6 @@ from sbx.channel import packets
 # number exits, and the client starts one of its own version, which adopts the running machine.
 PROTOCOL = 7
 
-# For a class that is no struct: the struct of its constructor's arguments, which it keeps as attributes.
-STRUCTS: dict[type, type[msgspec.Struct]] = {}
-
 
 class Request(msgspec.Struct):
     """The same in every protocol version."""
@@ -86,14 +83,12 @@ def _plain(value: object) -> object:
         case SbxError():
             answer = getattr(value, "answer", None)
             return _Error(code=value.code, message=value.message, hint=value.hint, answer=answer)
-    return {key: getattr(value, key) for key in STRUCTS[type(value)].__struct_fields__}
+    raise TypeError(f"a {type(value).__name__} cannot be sent")
 
 
 def _rich(kind: type, value: Any) -> object:
     if kind is SbxError:
         return from_code(*msgspec.structs.astuple(msgspec.convert(value, _Error)))
-    if kind in STRUCTS:
-        return kind(**msgspec.structs.asdict(convert(value, STRUCTS[kind])))
     return kind(msgspec.convert(value, next((each for each in (int, float) if issubclass(kind, each)), str)))
 
 

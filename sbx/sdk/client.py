@@ -4,14 +4,13 @@ import atexit
 import builtins
 import contextlib
 import errno
-import functools
 import os
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypedDict, TypeVar, Unpack
+from typing import IO, TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack
 
 import msgspec
 
@@ -27,10 +26,12 @@ from sbx.sandbox.client import Closing
 from sbx.sandbox.sessions import AttachedSession, Input
 
 if TYPE_CHECKING:
+    from sbx.audit.reader import Effect
     from sbx.lifecycle.listing import SandboxInfo
     from sbx.tasks.operations import Review
     from sbx.tasks.record import ActionInfo, Attempt, Plan, TrialInfo
     from sbx.verify.operations import Report
+    from sbx.vm.operations import SnapshotInfo
     from sbx.workspace.operations import Copied, Diff, PullResult
 
 P = ParamSpec("P")
@@ -251,28 +252,8 @@ class Client:
         return self._call(api.verify.full_report)
 
 
-def _method(operation: Callable[Concatenate[str, P], T]) -> "Callable[Concatenate[Sandbox, P], T]":
-    """The operation as a method of its sandbox. That imports its module at once, so it suits light ones."""
-
-    def call(self: "Sandbox", /, *args: P.args, **options: P.kwargs) -> T:
-        return self._call(operation, self.id, *args, **options)
-
-    functools.update_wrapper(call, operation)
-    return call
-
-
 class Sandbox(Closing):
     """A call that needs the machine starts or resumes it."""
-
-    info = _method(api.listing.info)
-    start = _method(api.lifecycle.start)
-    suspend = _method(api.lifecycle.suspend)
-    stop = _method(api.lifecycle.stop)
-    keep = _method(api.lifecycle.keep)
-    remove = _method(api.lifecycle.remove)
-    snapshot = _method(api.snapshots.take)
-    snapshots = _method(api.snapshots.list_all)
-    restore = _method(api.snapshots.restore)
 
     def __init__(self, client: Client, id: str, name: str, owner: contextlib.ExitStack | None = None) -> None:
         self.id, self.name = id, name
@@ -289,6 +270,13 @@ class Sandbox(Closing):
         if self._owner:
             self._call(self._owner.close)
             atexit.unregister(self.close)
+
+    def keep(self) -> None:
+        """Undo `remove=True`."""
+        self._call(api.lifecycle.keep, self.id)
+
+    def info(self) -> "SandboxInfo":
+        return self._call(api.listing.info, self.id)
 
     def exec(
         self, argv: Sequence[str], *, limit: int = OUTPUT_LIMIT, **options: Unpack[ExecOptions]
@@ -338,9 +326,32 @@ class Sandbox(Closing):
         owner.callback(api.lifecycle.remove_if_temporary, fork)
         return owner
 
+    def snapshot(self, label: str | None = None) -> "SnapshotInfo":
+        return self._call(api.snapshots.take, self.id, label)
+
+    def snapshots(self) -> "list[SnapshotInfo]":
+        return self._call(api.snapshots.list_all, self.id)
+
+    def restore(self, label: str) -> "list[Effect]":
+        """Go back to a snapshot. Returns what was sent out since, which that cannot undo."""
+        return self._call(api.snapshots.restore, self.id, label)
+
+    def start(self) -> None:
+        self._call(api.lifecycle.start, self.id)
+
+    def suspend(self) -> None:
+        self._call(api.lifecycle.suspend, self.id)
+
+    def stop(self, *, force: bool = False) -> None:
+        self._call(api.lifecycle.stop, self.id, force=force)
+
     def upgrade(self, *, image: str | None = None, rebuild: bool = False) -> None:
         """As `sbx upgrade`. Running programs end."""
         self._call(api.lifecycle.upgrade, self.id, Options(image=image), rebuild=rebuild, confirmed=True)
+
+    def remove(self, *, force: bool = False, purge: bool = False) -> None:
+        """To the trash, unless `purge`. Without `force`, unpulled work raises UnsavedWorkError."""
+        self._call(api.lifecycle.remove, self.id, force=force, purge=purge)
 
     def allow(self, *hosts: str) -> None:
         self._call(api.policy.add, self.id, hosts)
