@@ -2,6 +2,8 @@
 
 import importlib
 import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 
 import grimp
@@ -24,3 +26,9 @@ def test_the_python_inside_shell_scripts_imports_what_exists():
     found = re.findall(r"from (sbx[\w.]*) import (\w+)", text)
     assert found
     assert [name for module, name in found if not hasattr(importlib.import_module(module), name)] == []
+
+
+def test_the_python_api_loads_an_operation_only_when_it_is_called():
+    script = "import sys; from sbx import Client; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True).split()
+    assert [each for each in loaded if each.endswith(".operations")] == ["sbx.programs.operations"]
