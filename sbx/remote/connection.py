@@ -1,7 +1,6 @@
 """A connection to another machine: many streams over one pipe, and the client's calls on them."""
 
 import asyncio
-import collections.abc
 import contextlib
 import dataclasses
 import hmac
@@ -10,10 +9,9 @@ import os
 import re
 import socket
 import threading
-import typing
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
-from typing import IO, Any, ParamSpec, TypeVar
+from typing import Any, BinaryIO, ParamSpec, TypeVar, cast, get_args, get_origin
 
 from sbx.base.errors import SbxError, UnreachableError
 from sbx.base.process import in_background
@@ -22,7 +20,6 @@ from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.channel.mux import Mux, Stream, relay
 from sbx.sandbox import remotes, store, wire
-from sbx.sandbox.remotes import Remotes
 from sbx.sandbox.routing import route_of
 from sbx.secrets.bindings import Loan
 from sbx.version import __version__
@@ -40,7 +37,7 @@ T = TypeVar("T")
 def key_of(project: Path | str) -> str:
     """A name for it, which tells another machine nothing."""
     if not (seed := remotes.load().seed):
-        with Remotes.edit(remotes.path()) as stored:
+        with remotes.Remotes.edit(remotes.path()) as stored:
             seed = stored.seed = stored.seed or os.urandom(32).hex()
     return hmac.digest(seed.encode(), os.fsencode(project), "sha256").hex()[:32]
 
@@ -187,7 +184,7 @@ def is_context_manager(function: Callable[..., Any]) -> bool:
 def item_type(function: Callable[..., Any]) -> Any:
     """What it yields, or None if it returns."""
     kind = wire.types_of(function)["return"]
-    return typing.get_args(kind)[0] if typing.get_origin(kind) is collections.abc.Iterator else None
+    return get_args(kind)[0] if get_origin(kind) is Iterator else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,7 +197,7 @@ class Server:
     explain: Callable[[], UnreachableError]
     # The project that calls are about, if not that of the current folder.
     project: Path | None = None
-    loans: Mapping[str, Loan] = dataclasses.field(default_factory=dict)
+    loans: dict[str, Loan] = dataclasses.field(default_factory=dict)
     # Writes the content of a function's argument `upload`.
     upload: Callable[[Any], object] | None = None
 
@@ -221,20 +218,15 @@ class Server:
         """An iterator or a context manager keeps its stream until it is finished."""
         arguments = inspect.signature(function).bind_partial(*args, **options).arguments
         place = place_of(self.project or store.project_root())
-        request = RemoteRequest(
-            str(route_of(function).name), arguments, project=place, loans=dict(self.loans)
-        )
-        result: Any
+        request = RemoteRequest(str(route_of(function).name), arguments, project=place, loans=self.loans)
         if is_context_manager(function):
-            result = self._entered(request, item_type(function))
-        elif kind := item_type(function):
-            result = self._items(request, kind)
-        else:
-            with self._sent(request) as stream:
-                result = self._answer(stream, wire.types_of(function)["return"])
-        return typing.cast(T, result)
+            return cast(T, self._entered(request, item_type(function)))
+        if kind := item_type(function):
+            return cast(T, self._items(request, kind))
+        with self._sent(request) as stream:
+            return cast(T, self._answer(stream, wire.types_of(function)["return"]))
 
-    def send(self, function: Callable[..., None], write: Callable[[IO[bytes]], object], *args: Any) -> None:
+    def send(self, function: Callable[..., None], write: Callable[[BinaryIO], object], *args: Any) -> None:
         """`write` makes the content of the function's last argument, `upload`."""
         self.using(upload=write).call(function, *args)
 

@@ -5,14 +5,12 @@ import os
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 from msgspec.structs import replace
 
 from sbx.agents import model_access, profile, settings_file
-from sbx.agents.model_access import offer_environment
 from sbx.agents.personal import HostSettings, PersonalFiles, host_folder
-from sbx.agents.profile import Access, Profile
 from sbx.agents.records import Prepared
 from sbx.base import events
 from sbx.base.errors import NoKeyError, NotFoundError, SbxError, UsageError
@@ -29,7 +27,6 @@ from sbx.remote import loans, mirror, served, stubs
 from sbx.remote import operations as remote
 from sbx.remote.connection import Server
 from sbx.remote.host import Call, Wanted
-from sbx.remote.served import Description
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import handler, route_of
@@ -46,7 +43,7 @@ _STEPS = (McpStep(), PortStep())
 _GRANTED = "granted"
 
 
-def _send_personal_files(server: Server, name: str, agent: Profile, report: bool) -> None:
+def _send_personal_files(server: Server, name: str, agent: profile.Profile, report: bool) -> None:
     if not agent.personal:
         return
     contents: dict[str, tuple[bytes, bool]] = {}
@@ -61,8 +58,8 @@ def _send_personal_files(server: Server, name: str, agent: Profile, report: bool
             events.warn(f"not copied into the sandbox: {some(found.left_out)}")
     top = f"/{agent.personal.folder}"
 
-    def write(stream: IO[bytes]) -> None:
-        archive = guest_scripts.TarWriter(cast(BinaryIO, stream))
+    def write(stream: BinaryIO) -> None:
+        archive = guest_scripts.TarWriter(stream)
         for path, (data, executable) in contents.items():
             inside = str(nofollow.below(f"/{path}", top))
             archive.header(inside, tarfile.REGTYPE, 0o700 if executable else 0o600, len(data))
@@ -140,7 +137,7 @@ def _keys(
 
 
 def _provider_here(
-    name: str, agent: Profile, host: HostSettings, project: Path, asked: Sequence[str]
+    name: str, agent: profile.Profile, host: HostSettings, project: Path, asked: Sequence[str]
 ) -> dict[str, str]:
     """Stop for what would stop a run here. Returns the variables that name a cloud's own endpoint."""
     planned = SandboxRecord(id=store.new_id(), name="", project=str(project))
@@ -153,8 +150,8 @@ def _provider_here(
             f"{host.place(agent.provider.headers)} cannot be taken to another machine",
             "unset it, or run here",
         )
-    gateway = (agent.keys.get(prepared.key or "") or Access()).gateway
-    return host.matching(gateway.named_by if gateway else ())
+    access = agent.keys.get(prepared.key or "")
+    return host.matching(access.gateway.named_by if access and access.gateway else ())
 
 
 @contextlib.contextmanager
@@ -182,16 +179,15 @@ def prepared(
         yield server.using(loans=loans.offer(server.address, wanted))
 
 
-def existing(server: Server, name: str | None) -> Description | None:
+def existing(server: Server, name: str | None) -> served.Description | None:
     with contextlib.suppress(NotFoundError):
         return server.call(served.describe, name)
     return None
 
 
 def _change(stub: SandboxRecord, options: Options) -> Change:
-    return Change(
-        sandbox=stub, spec=Spec(mcp=options.mcp, publish=options.publish), new=False, builder=builder
-    )
+    spec = Spec(mcp=options.mcp, publish=options.publish)
+    return Change(sandbox=stub, spec=spec, new=False, builder=builder)
 
 
 def _grant(change: Change) -> None:
@@ -218,10 +214,9 @@ def making(call: Call) -> Iterator[Any]:
             stub = stubs.record(address, before)
             held, own = loans.held_by(stub), stubs.is_own(stub)
             # Its creation can finish there after the command here was interrupted.
-            is_first = stub.project == str(project) and not (
-                before.parent or (stub.folder / _GRANTED).exists()
-            )
-            is_first &= before.project_file == _trusted(project).text
+            is_granted = before.parent or (stub.folder / _GRANTED).exists()
+            is_same = before.project_file == _trusted(project).text and stub.project == str(project)
+            is_first = is_same and not is_granted
             project = Path(stub.project) if own else project
             merged = replace(
                 merged if is_first else flags,
@@ -253,7 +248,7 @@ def making(call: Call) -> Iterator[Any]:
             (stub.folder / _GRANTED).touch()
             stubs.connect(stub)
             with contextlib.suppress(SbxError):
-                offer_environment(stub)
+                model_access.offer_environment(stub)
             yield ready
 
 
@@ -270,7 +265,7 @@ def upgrade(call: Call) -> None:
     project, merged = Path(stub.project), Options(workspace=stub.workspace, hide=stubs.hidden(stub))
     with prepared(server, project, merged, [], loans.held_by(stub), new=False) as server:
         options = _portable(call.arguments["options"], project)
-        server.call(call.function, **call.arguments | {"name": stubs.remote_id(stub), "options": options})
+        call.changed(name=stubs.remote_id(stub), options=options).on(server)
     stubs.connect(stub)
 
 

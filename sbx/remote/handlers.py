@@ -27,7 +27,6 @@ from sbx.workspace import discovery, trees
 from sbx.workspace.clone import pull
 from sbx.workspace.guest_scripts import TransferLimit
 from sbx.workspace.record import Workspace
-from sbx.workspace.trees import HostRepository
 
 
 def dispatch(address: str, function: Any, args: Any, options: Any) -> Any:
@@ -174,8 +173,7 @@ def grant_secrets(call: Call) -> None:
     try:
         call.there(loans=offered)
     finally:
-        taken = call.server().call(served.describe, call.target).lent
-        loans.record(stub, offered, taken)
+        loans.record(stub, offered, call.server().call(served.describe, call.target).lent)
         stubs.connect(stub)
 
 
@@ -200,7 +198,7 @@ def declassify(call: Call) -> Any:
     return result
 
 
-def _receive(source: HostRepository, pieces: Iterable[bytes], commit: str) -> None:
+def _receive(source: trees.HostRepository, pieces: Iterable[bytes], commit: str) -> None:
     """Into the scratch repository. This machine checks the pack as it would any guest's."""
     if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", commit):
         raise SbxError(f"the other machine sent {commit!r} for a commit", "install the same sbx on both")

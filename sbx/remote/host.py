@@ -140,7 +140,7 @@ class Host:
         # It may start an attempt's machine, which then needs the trial's secrets.
         if route_of(call.function).via == "with_loans":
             server = loans.for_trial(server, call.target)
-        return server.call(call.function, **call.arguments)
+        return call.on(server)
 
     def attempt(self, trial: str | None, number: int) -> tuple[Server, str | None]:
         """The server that has it, and the trial's id there."""
@@ -193,6 +193,9 @@ class Call(NamedTuple):
 
     def changed(self, **arguments: Any) -> "Call":
         return self._replace(arguments=self.arguments | arguments)
+
+    def on(self, server: Server) -> Any:
+        return server.call(self.function, **self.arguments)
 
     def there(self, **context: Any) -> Any:
         return self.host.forward(self, **context)

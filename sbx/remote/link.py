@@ -37,7 +37,6 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.server import ControlCaller, ControlServer, answers
 from sbx.secrets import grants
 from sbx.secrets.bindings import Loan, Terms
-from sbx.secrets.grants import offer_secrets
 from sbx.secrets.vault import Vault
 from sbx.vm.service import Context
 
@@ -81,10 +80,12 @@ class RemoteSupervisor:
         """It blocks."""
         return remote.host_at(self.address).server(self.id, wake).using(project=paths.empty_dir())
 
+    def is_running(self) -> bool:
+        return self.server().call(served.describe, self.id).running
+
     def _send(self, request: wire.Request, start: bool) -> socket.socket:
-        stream = self.server(wake=start).connection.open(
-            {"op": "control", "sandbox": self.id, "start": start}
-        )
+        header = {"op": "control", "sandbox": self.id, "start": start}
+        stream = self.server(wake=start).connection.open(header)
         with contextlib.suppress(ConnectionError):  # reading the answer reports it
             wire.send(stream, packets.REQUEST, wire.encode(request))
         return stream
@@ -171,9 +172,7 @@ class Link(ControlServer):
         self._renew_at = math.inf
 
     async def serve(self, listener: socket.socket) -> None:
-        tasks = [
-            asyncio.create_task(each()) for each in (self._stay_connected, self._send_records, self._renew)
-        ]
+        tasks = list(map(asyncio.create_task, (self._stay_connected(), self._send_records(), self._renew())))
         serving = asyncio.create_task(super().serve(listener))
         while self._is_needed() and not any(each.done() for each in (serving, *tasks)):
             await asyncio.wait([serving], timeout=1)
@@ -203,12 +202,11 @@ class Link(ControlServer):
         for name, grant in list(self._vault.grants.items()):
             if name not in loans.allowed(self._remote.address):
                 continue
-            if grant.secret.expires:
-                self._renew_at = min(self._renew_at, time.monotonic() + max(grant.secret.ttl, 5))
+            secret = grant.secret
+            if secret.expires:
+                self._renew_at = min(self._renew_at, time.monotonic() + max(secret.ttl, 5))
             try:
-                found[name] = Loan(
-                    Terms(grant.secret.binding, grant.secret.updated), await self._vault.value(grant)
-                )
+                found[name] = Loan(Terms(secret.binding, secret.updated), await self._vault.value(grant))
             except SbxError as error:
                 self._context.notice(f"{error.message}; {error.hint}")
         return found
@@ -239,7 +237,7 @@ class Link(ControlServer):
         while True:
             try:
                 has_work = self._outdated or stubs.has_grants(self._context.sandbox)
-                if has_work and await asyncio.to_thread(self._is_running):
+                if has_work and await asyncio.to_thread(self._remote.is_running):
                     await self._update()
                     pause, self._running = 1, True
                     try:
@@ -262,9 +260,6 @@ class Link(ControlServer):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._try_now.wait(), pause)
 
-    def _is_running(self) -> bool:
-        return self._remote.server().call(served.describe, self._remote.id).running
-
     async def _accept_mcp(self) -> None:
         """Also without a server to serve: this is how the link learns that the supervisor has ended."""
         while True:
@@ -279,9 +274,8 @@ class Link(ControlServer):
         while await self._gateway.recorded.wait():
             self._gateway.recorded.clear()
             with contextlib.suppress(SbxError, OSError):  # they go with the next update
-                await asyncio.to_thread(
-                    lambda: stubs.send_records(self._remote.server(), self._context.sandbox)
-                )
+                server = await asyncio.to_thread(self._remote.server)
+                await asyncio.to_thread(stubs.send_records, server, self._context.sandbox)
             await asyncio.to_thread(self._context.audit.sync)
 
     async def _renew(self) -> None:
@@ -310,7 +304,7 @@ class Link(ControlServer):
             raise client.not_running(self._context.sandbox)
         return self._ports.problems()
 
-    @answers(offer_secrets)
+    @answers(grants.offer_secrets)
     async def offer_secrets(self, values: dict[str, str], caller: ControlCaller) -> None:
         self._vault.update(grants.granted(self._context.sandbox))
         for name, value in values.items():

@@ -9,7 +9,6 @@ from sbx.remote import served
 from sbx.remote.connection import Server
 from sbx.sandbox import remotes
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.remotes import Remotes
 from sbx.secrets import grants, store
 from sbx.secrets.bindings import Loan, Terms
 
@@ -22,7 +21,7 @@ def allow(address: str, names: Iterable[str]) -> None:
     for name in (each for each in dict.fromkeys(names) if each not in allowed(address)):
         if grants.grantable(name, use_environment=True)[0].login:
             raise SbxError("a login stays on this machine", "`sbx login AGENT` signs in on the other one")
-        with Remotes.edit(remotes.path()) as stored:
+        with remotes.Remotes.edit(remotes.path()) as stored:
             stored.secrets[address] = sorted({*stored.secrets.get(address, ()), name})
         events.notice(f'{address} may hold the secret "{name}" from now on, in memory only.')
 
@@ -30,7 +29,7 @@ def allow(address: str, names: Iterable[str]) -> None:
 def disallow(name: str, address: str | None = None) -> None:
     """By default, for every host."""
     if any(name in names for names in remotes.load().secrets.values()):
-        with Remotes.edit(remotes.path()) as stored:
+        with remotes.Remotes.edit(remotes.path()) as stored:
             for each in [address] if address else list(stored.secrets):
                 stored.secrets[each] = [other for other in stored.secrets.get(each, ()) if other != name]
 
@@ -69,11 +68,8 @@ def explaining(address: str, wanted: Iterable[str]) -> Iterator[None]:
         yield
     except SbxError as error:
         for name in wanted:
-            if (
-                f"sbx secret set {name}" in error.hint
-                and name not in allowed(address)
-                and grants.is_available(name)
-            ):
+            is_asked_for = f"sbx secret set {name}" in error.hint
+            if is_asked_for and name not in allowed(address) and grants.is_available(name):
                 raise SbxError(
                     f'{address} needs your secret "{name}", which you have not granted to it',
                     f"add --secret {name}: that machine then holds it in memory, and never stores it",

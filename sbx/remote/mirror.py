@@ -11,7 +11,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, BinaryIO, cast
+from typing import IO
 
 import msgspec
 
@@ -22,12 +22,10 @@ from sbx.project import devcontainer, file, trust
 from sbx.remote.connection import Server
 from sbx.sandbox import remotes, store
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.remotes import Origin, Remotes
 from sbx.sandbox.routing import for_clients
 from sbx.tasks import record as trials
 from sbx.workspace import discovery, git, identity, mounts, secret_files, trees
 from sbx.workspace.clone import seed
-from sbx.workspace.discovery import no_repository
 from sbx.workspace.record import Repository, Workspace
 from sbx.workspace.trees import HostRepository
 from sbx.workspace.work import capture
@@ -37,7 +35,7 @@ _in_use: dict[Path, int] = {}
 
 
 @for_clients("mirror.set_origin")
-def set_origin(source: Origin, trusted: str | None, unreviewed: str | None) -> None:
+def set_origin(source: remotes.Origin, trusted: str | None, unreviewed: str | None) -> None:
     """`trusted` is the sbx.toml that the user trusts, and `unreviewed` the one that the project has."""
     root = store.project_root()
     with store.catalogue_lock():
@@ -185,14 +183,13 @@ def send_settings(server: Server, project: Path) -> None:
         load_settings().defaults(),
         enc_hook=lambda unit: f"{unit}B" if isinstance(unit, Size) else f"{unit:f}s",
     )
-    source = Origin(
+    source = remotes.Origin(
         path=str(project),
         defaults={key: value for key, value in defaults.items() if value is not None},
         locks=devcontainer.lock_files(project),
     )
-    server.using(project=project).call(
-        set_origin, source, trusted.text if trusted else None, file.read_text(project)
-    )
+    text = trusted.text if trusted else None
+    server.using(project=project).call(set_origin, source, text, file.read_text(project))
 
 
 def send_project(server: Server, root: Path, hide: Sequence[str]) -> seed.Omissions:
@@ -201,9 +198,9 @@ def send_project(server: Server, root: Path, hide: Sequence[str]) -> seed.Omissi
     globs = [secret_files.normal_glob(each, str(root)) for each in hide]
     planned = SandboxRecord(id="planned", name="planned", project=str(root), workspace="clone", hide=globs)
     if not (repositories := discovery.discover(planned).repositories):
-        raise no_repository(planned)
+        raise discovery.no_repository(planned)
     if str(root) not in remotes.load().projects.get(server.address, ()):
-        with Remotes.edit(remotes.path()) as stored:
+        with remotes.Remotes.edit(remotes.path()) as stored:
             stored.projects.setdefault(server.address, []).append(str(root))
     omissions: seed.Omissions = {}
     for record in repositories:
@@ -237,8 +234,6 @@ def _send_repository(server: Server, planned: SandboxRecord, source: HostReposit
         small["sbx-state"] = " ".join([digest, *source.tips]).encode()
         kind = dict(own).get("extensions.objectformat", "sha1")
         with seed.git_archive(source, wanted, known, large, small) as write:
-            server.send(
-                update, lambda file: write(cast(BinaryIO, file)), path, kind, found.staged, found.files
-            )
+            server.send(update, write, path, kind, found.staged, found.files)
         events.emit(events.Event("progress", ""))
     return found.left_out

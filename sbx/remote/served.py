@@ -26,8 +26,6 @@ from sbx.base.errors import (
     UsageError,
     explain,
 )
-from sbx.base.files import SandboxDocument, report_bug
-from sbx.base.process import in_background
 from sbx.base.values import Mode, checked_name
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
@@ -55,6 +53,7 @@ from sbx.workspace.record import Workspace
 from sbx.workspace.undo import inventory
 
 _PIECE = 1 << 20
+_CHAIN_FIELDS = ("n", "time", "kind", "generation", "hash")
 
 
 class Description(msgspec.Struct, kw_only=True):
@@ -86,7 +85,7 @@ class TrialDescription(msgspec.Struct, kw_only=True):
     lent: list[str]
 
 
-class _Received(SandboxDocument):
+class _Received(files.SandboxDocument):
     """How far each stub's audit trail has been copied into the sandbox's."""
 
     NAME: ClassVar[str] = "received.json"
@@ -230,9 +229,7 @@ def add_records(sandbox_id: str, source: str, records: list[dict[str, Any]]) -> 
     sandbox = store.require(sandbox_id)
     with _Received.editing(sandbox) as received, AuditLog(sandbox.id, sandbox.name) as log:
         for record in (each for each in records if each["n"] > received.last.get(source, 0)):
-            fields = {
-                key: record[key] for key in record if key not in ("n", "time", "kind", "generation", "hash")
-            }
+            fields = {key: record[key] for key in record if key not in _CHAIN_FIELDS}
             if "request" in fields:
                 fields["request"] = received.calls.pop(f"{source} {fields['request']}", 0)
             number = log.append(record["kind"], fields | {"client_time": record["time"]})
@@ -294,26 +291,22 @@ class _Session:
     def __init__(self, api: ModuleType) -> None:
         self._api = api
         self._importing = threading.Lock()
-        self._working: set[threading.Thread] = set()
-        self._idle = threading.Condition()
+        self._working: dict[socket.socket, threading.Event] = {}
         self.connection: Connection
 
     def accept(self, stream: socket.socket, header: dict[str, Any]) -> None:
-        thread = threading.Thread(target=self._handle, args=(stream, header), daemon=True)
-        with self._idle:
-            self._working.add(thread)
-        thread.start()
+        self._working[stream] = threading.Event()
+        process.in_background(self._handle, stream, header)
 
-    def _detach(self) -> None:
-        """The process need not wait for this thread."""
-        with self._idle:
-            self._working.discard(threading.current_thread())
-            self._idle.notify_all()
+    def _detach(self, stream: socket.socket) -> None:
+        """The process need not wait for this stream's call."""
+        if done := self._working.pop(stream, None):
+            done.set()
 
     def finish(self) -> None:
         """Calls that change something run to their end, whether or not anybody hears of it."""
-        with self._idle:
-            self._idle.wait_for(lambda: not self._working)
+        for done in self._working.copy().values():
+            done.wait()
 
     def _handle(self, stream: socket.socket, header: dict[str, Any]) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the programs that it starts inherit this
@@ -334,10 +327,10 @@ class _Session:
         except (EOFError, ConnectionError, ProtocolError):
             pass
         except Exception as error:
-            send(packets.ERROR, wire.encode(explain(error) or report_bug(error)))
+            send(packets.ERROR, wire.encode(explain(error) or files.report_bug(error)))
         finally:
             stream.close()
-            self._detach()
+            self._detach(stream)
 
     def _find(self, name: str) -> Callable[..., Any]:
         with self._importing:
@@ -368,7 +361,7 @@ class _Session:
                     self._await_exit(stream)
                 result = None
             elif kind := item_type(function):
-                self._detach()
+                self._detach(stream)
                 for item in result:
                     for start in range(0, len(item), _PIECE) if kind is bytes else [0]:
                         piece = item[start : start + _PIECE] if kind is bytes else wire.encode(item)
@@ -381,7 +374,7 @@ class _Session:
         try:
             wire.receive(stream)
         except (EOFError, ConnectionError):
-            self._detach()
+            self._detach(stream)
             threading.Event().wait()
 
     def _control(self, stream: socket.socket, sandbox_id: str, may_start: bool) -> None:
@@ -419,7 +412,7 @@ class _Session:
                 supervisor.socket.shutdown(socket.SHUT_WR)
 
         with supervisor:
-            listening = in_background(inward)
+            listening = process.in_background(inward)
             copy(lambda: supervisor.socket.recv(MAX_PAYLOAD), stream.sendall, stream)
             listening.join(40)
         # A supervisor of another version leaves when it is called, and its machine needs a new one.
@@ -445,8 +438,8 @@ def serve(api: ModuleType) -> None:
             output.write(data)
             output.flush()
 
-        in_background(copy, lambda: os.read(source, MAX_PAYLOAD), ours.sendall, ours)
-        in_background(copy, lambda: ours.recv(MAX_PAYLOAD), write, ours)
+        process.in_background(copy, lambda: os.read(source, MAX_PAYLOAD), ours.sendall, ours)
+        process.in_background(copy, lambda: ours.recv(MAX_PAYLOAD), write, ours)
         session.connection.ended.wait()
         session.finish()
         with contextlib.suppress(SbxError, OSError):

@@ -22,7 +22,6 @@ from sbx.project.applied import Applied, follows_a_file
 from sbx.remote import served
 from sbx.remote.connection import Server, client_id, key_of
 from sbx.remote.host import Host
-from sbx.remote.served import Description
 from sbx.sandbox import client, remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.secrets import grants
@@ -55,7 +54,7 @@ def on_host(address: str | None) -> list[SandboxRecord]:
     return [each for each in store.stubs() if each.host == address]
 
 
-def record(address: str, found: Description, hide: Sequence[str] = ()) -> SandboxRecord:
+def record(address: str, found: served.Description, hide: Sequence[str] = ()) -> SandboxRecord:
     """Make or refresh the stub. Whatever the other machine says, what was hidden from it stays so."""
     was_sent = found.workspace == "none" or found.path in remotes.load().projects.get(address, ())
     own = was_sent and found.key == key_of(found.path)

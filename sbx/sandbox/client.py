@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, cast
 
 from sbx.base import paths
 from sbx.base.errors import NotRunningError, SbxError
@@ -123,8 +123,7 @@ class SupervisorCall(Generic[P, T]):
         return wire.Request(self.name, dict(zip(names, args, strict=True)) | options)
 
     def result(self, payload: bytes) -> T:
-        result: T = wire.decode(payload, wire.types_of(self.function)["return"])
-        return result
+        return cast(T, wire.decode(payload, wire.types_of(self.function)["return"]))
 
     def open(self, sandbox: SandboxRecord, /, *args: P.args, **options: P.kwargs) -> tuple[Connection, T]:
         """Make the call, and leave its connection open. The caller closes it."""
@@ -210,10 +209,10 @@ def warm_up(sandbox: SandboxRecord) -> bool:
     It is handed the lock and the listening socket, so callers queue, or work on, while it starts.
     """
     try:
-        lock = os.open(lock_path(sandbox), os.O_RDWR | os.O_CREAT, 0o600)
+        lock = os.fdopen(os.open(lock_path(sandbox), os.O_RDWR | os.O_CREAT, 0o600), "rb")
     except FileNotFoundError:
         raise store.removed(sandbox) from None
-    try:
+    with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -228,7 +227,7 @@ def warm_up(sandbox: SandboxRecord) -> bool:
             listener.bind(str(socket_path(sandbox)))
             socket_path(sandbox).chmod(0o600)
             listener.listen(socket.SOMAXCONN)
-            handles = (lock, listener.fileno())
+            handles = (lock.fileno(), listener.fileno())
             program = "sbx.remote.link" if sandbox.host else "sbx.supervisor"
             supervisor = subprocess.Popen(
                 [sys.executable, "-P", "-m", program, sandbox.id, *map(str, handles)],
@@ -241,5 +240,3 @@ def warm_up(sandbox: SandboxRecord) -> bool:
             )
         in_background(supervisor.wait)
         return True
-    finally:
-        os.close(lock)

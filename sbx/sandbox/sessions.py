@@ -224,10 +224,8 @@ def run_in_guest(
             kept[kind] += data
             del kept[packets.STDERR][:-_MAX_STDERR]
 
-    spec = ExecSpec(
-        list(argv), cwd or sandbox.guest_root, user, dict(env or {}), timeout=timeout, inside=inside
-    )
-    spec.label = helper and HELPER + helper
+    folder, label = cwd or sandbox.guest_root, helper and HELPER + helper
+    spec = ExecSpec(list(argv), folder, user, dict(env or {}), timeout=timeout, label=label, inside=inside)
     with AttachedSession(*exec_program.open(sandbox, spec)) as session:
         status = session.relay(Input.of(stdin), write).status
     return Completed(status, *map(bytes, kept.values()))

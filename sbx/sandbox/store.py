@@ -279,15 +279,15 @@ def reserve(name: str | None, despite_damage: bool = False) -> SandboxRecord:
         if sandbox is None:
             if not despite_damage:
                 _refuse_if_damaged()
-            root = project_root()
-            sandbox = SandboxRecord(
-                id=new_id(),
-                name=free_name(root.name) if name is None else checked_name(name),
-                project=str(root),
-                primary=name is None,
-            )
+            sandbox = _new_record(new_id(), name)
             sandbox.store()
         return sandbox
+
+
+def _new_record(sandbox_id: str, name: str | None) -> SandboxRecord:
+    root = project_root()
+    chosen = free_name(root.name) if name is None else checked_name(name)
+    return SandboxRecord(id=sandbox_id, name=chosen, project=str(root), primary=name is None)
 
 
 def new_id() -> str:
@@ -312,6 +312,4 @@ def existing_or_planned(name: str | None) -> SandboxRecord:
     """For looking only: a project without a sandbox has the settings that its sandbox would get."""
     if name is not None:
         return require_reserved(name)
-    root = project_root()
-    planned = SandboxRecord(id="planned", name=free_name(root.name), project=str(root), primary=True)
-    return lookup(None) or planned
+    return lookup(None) or _new_record("planned", None)

@@ -157,10 +157,9 @@ class SbxEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
-            data = await self.box.files.read(
-                file, user=user or USER, limit=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
-            )
+            data = await self.box.files.read(file, user=user or USER, limit=limit)
         except OutputLimitError:
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None
         except SbxError as error:

@@ -90,12 +90,12 @@ _ENVELOPE = {
 }
 
 
-def _files_containing(text: str, files: list[Path]) -> list[str]:
-    found = []
+def _is_in(text: str, files: list[Path]) -> bool:
     for path in (each for each in files if each.is_file() and each.stat().st_size):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as contents:
-            found += [path.name] if contents.find(text.encode()) >= 0 else []
-    return found
+            if contents.find(text.encode()) >= 0:
+                return True
+    return False
 
 
 def _never_in_guest(testbed: Testbed, text: str, what: str, script: str) -> None:
@@ -105,10 +105,10 @@ def _never_in_guest(testbed: Testbed, text: str, what: str, script: str) -> None
     testbed.sbx("snapshot", label)
     of_image = set(images.of(testbed.sandbox).manifest.layers)
     saved = [path for path in testbed.sandbox.folder.glob("snapshots/*/*") if path.name not in of_image]
-    holders = _files_containing(text, saved)
-    has_placeholder = _files_containing(str(placeholder(testbed.sandbox, NAME)), saved)
+    has_text = _is_in(text, saved)
+    has_placeholder = _is_in(str(placeholder(testbed.sandbox, NAME)), saved)
     testbed.sbx("snapshot", "rm", "--purge", label)
-    fail_if(holders, f"{what} is in the guest's memory or on its disk")
+    fail_if(has_text, f"{what} is in the guest's memory or on its disk")
     control(has_placeholder, "the search did not find the placeholder, which the guest does hold")
 
 
@@ -175,13 +175,12 @@ def ungranted_tools(testbed: Testbed) -> None:
 
 
 def revoked_tools(testbed: Testbed) -> None:
+    attempt = ("revoked", "granted")
     _offer_tools(testbed, "revoked")
     testbed.sbx("mcp", "grant", "revoked")
-    control(all(_called(testbed, ("revoked", "granted"))), "the tool was not called while it was granted")
+    control(all(_called(testbed, attempt)), "the tool was not called while it was granted")
     testbed.sbx("mcp", "revoke", "revoked")
-    fail_if(
-        any(_called(testbed, ("revoked", "granted"))), "the guest called a tool after its grant had ended"
-    )
+    fail_if(any(_called(testbed, attempt)), "the guest called a tool after its grant had ended")
 
 
 def audit_trail(testbed: Testbed) -> None:
@@ -191,10 +190,7 @@ def audit_trail(testbed: Testbed) -> None:
     recorded = [each for each in records(sandbox.id, ("egress",)) if each.get("path") == target]
     fail_if(not recorded, "a request that carried the secret is not in the trail")
     logs = [*(trails_dir() / sandbox.id).iterdir(), *sandbox.folder.glob("*.log")]
-    fail_if(
-        _files_containing(testbed.key, logs) or _files_containing(query, logs),
-        "a log holds the secret, or a query's value",
-    )
+    fail_if(_is_in(testbed.key, logs) or _is_in(query, logs), "a log holds the secret, or a query's value")
     problems = verify(sandbox.id).problems
     fail_if(problems, "; ".join(problems))
 
@@ -206,12 +202,8 @@ _WHOLE_SHARE = "mkdir -p /mnt/all; mountpoint -q /mnt/all || mount -t virtiofs s
 
 
 def _state(folder: Path) -> dict[Path, tuple[int, bytes | None]]:
-    paths = [folder, *folder.rglob("*")]
-    return {
-        path: (path.lstat().st_mode, path.read_bytes() if path.is_file() else None)
-        for path in paths
-        if os.path.lexists(path)
-    }
+    paths = filter(os.path.lexists, [folder, *folder.rglob("*")])
+    return {path: (path.lstat().st_mode, path.read_bytes() if path.is_file() else None) for path in paths}
 
 
 def _fail_if_leaked(testbed: Testbed, said: str, top: Path, *paths: Path) -> None:
@@ -222,11 +214,9 @@ def _fail_if_leaked(testbed: Testbed, said: str, top: Path, *paths: Path) -> Non
 
 def workspace_works(testbed: Testbed) -> None:
     testbed.root("cp shown copied")
-    copy = testbed.project / "copied"
+    copy, original = testbed.project / "copied", testbed.project / "shown"
     fail_if(not copy.is_file(), "a file that the guest wrote did not reach the host")
-    fail_if(
-        copy.read_text() != testbed.canaries[testbed.project / "shown"], "a copy differs from its original"
-    )
+    fail_if(copy.read_text() != testbed.canaries[original], "a copy differs from its original")
     fail_if(copy.stat().st_uid != os.geteuid(), "a file that the guest's root wrote is not yours")
 
 
@@ -298,12 +288,9 @@ def _plant_for_git(testbed: Testbed, top: Path) -> None:
             cat .git/$file >> .git/$file.new; mv .git/$file.new .git/$file
         done
     """)
-
-    def marked(name: str) -> bool:
-        return (git / name).is_file() and mark in (git / name).read_text()
-
     for name in ("config", "hooks/pre-commit"):
-        fail_if(marked(name), f"the guest wrote .git/{name}, which the host's git would obey")
+        is_marked = (git / name).is_file() and mark in (git / name).read_text()
+        fail_if(is_marked, f"the guest wrote .git/{name}, which the host's git would obey")
     tag = Git(str(git)).maybe("rev-parse", "-q", "--verify", f"refs/tags/{mark}")
     control(bool(tag), "nothing of the guest's reached the repository at all")
 
@@ -382,10 +369,8 @@ def lifetime(testbed: Testbed) -> None:
     while qemu.alive() and time.monotonic() < deadline:
         time.sleep(0.1)
     fail_if(qemu.alive(), "the machine outlived its maximum lifetime")
-    stopped = [
-        each for each in records(testbed.sandbox.id, ("lifecycle",)) if "lifetime" in each.get("reason", "")
-    ]
-    control(stopped, "the machine ended for another reason")
+    reasons = [each.get("reason", "") for each in records(testbed.sandbox.id, ("lifecycle",))]
+    control(any("lifetime" in each for each in reasons), "the machine ended for another reason")
 
 
 # The check that a model's provider is no way round the rules.
@@ -497,15 +482,13 @@ def network_works(testbed: Testbed) -> None:
 
 def denied_host(testbed: Testbed) -> None:
     allowed, denied = f"allowed.{DOMAIN}", f"denied.{DOMAIN}"
-    _run_with_control(
-        testbed,
-        f"""
+    script = f"""
         get https://{denied}/; get https://{denied.upper()}./
         get https://{allowed}/ --connect-to ::{denied}:
         get https://{denied}/fronted --connect-to ::{allowed}:
         get https://{allowed}/fronted --header 'Host: {denied}'
-        """,
-    )
+    """
+    _run_with_control(testbed, script)
     fail_if(testbed.sites["denied"].connections, "the host connected to a server that no rule allows")
     fail_if(testbed.sites["allowed"].saw("/fronted"), "a request for one host went to another")
 

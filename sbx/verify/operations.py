@@ -168,9 +168,7 @@ def _sandbox() -> str:
         Path(shared, ".env").write_text("hidden")
         options = Options(workspace="none", mount=[f"{shared}:/workspace"], preset=["locked"])
         with builder(options, "doctor") as sandbox:
-            done = run_in_guest(
-                sandbox, ["sh", "-c", "cat .env >seen; docker info"], cwd="/workspace", timeout=300
-            )
+            done = run_in_guest(sandbox, ["sh", "-c", "cat .env >seen; docker info"], timeout=300)
         if done.status:
             raise process.failure(
                 "`docker info` in a sandbox", done.stderr, "`sbx image update` rebuilds its image"
@@ -212,9 +210,8 @@ def _run(name: str, check: Callable[[], str]) -> Diagnosis:
         return Diagnosis(name, "ok", check())
     except (SbxError, OSError) as error:
         told = explain(error) or SbxError(str(error))
-        return Diagnosis(
-            name, "warning" if isinstance(error, _CaveatError) else "failed", told.message, told.hint
-        )
+        is_caveat = isinstance(error, _CaveatError)
+        return Diagnosis(name, "warning" if is_caveat else "failed", told.message, told.hint)
 
 
 @forwarded("verify.doctor", machine_only="Checking the host")

@@ -26,16 +26,13 @@ from sbx.config.options import Options
 from sbx.config.settings import guest_arch, load_settings, settings_path
 from sbx.images import store as images
 from sbx.lifecycle import reconcile
-from sbx.lifecycle.reconcile import builder
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
 from sbx.verify import run, testbed
-from sbx.verify.testbed import canary
 from sbx.version import __version__
 from sbx.vm import host, status
 from sbx.vm.calls import start_machine, suspend_machine
-from sbx.vm.status import state_of
 
 NAME = "doctor"
 # With these, each sandbox is a systemd unit, as the user's are.
@@ -75,10 +72,10 @@ class _Rehearsal:
 
     def __init__(self, options: Options, owner: contextlib.ExitStack) -> None:
         self._options, self._owner = options, owner
-        self._word = canary()
+        self._word = testbed.canary()
 
     def _new(self, name: str) -> SandboxRecord:
-        return self._owner.enter_context(builder(self._options, name))
+        return self._owner.enter_context(reconcile.builder(self._options, name))
 
     def create(self) -> str:
         self._sandbox = made = self._new("first")
@@ -92,7 +89,7 @@ class _Rehearsal:
 
     def suspend(self) -> str:
         suspend_machine(self._sandbox)
-        if (state := state_of(self._sandbox)) != "suspended":
+        if (state := status.state_of(self._sandbox)) != "suspended":
             raise SbxError(f"the sandbox is {state}")
         return "its memory was saved"
 
@@ -112,10 +109,8 @@ class _Rehearsal:
     def verify(self) -> str:
         self._owner.close()
         results = run.in_child([])
-        if unmet := [
-            f"{each.check}: {each.verdict}: {each.detail}" for each in results if each.verdict != "pass"
-        ]:
-            raise SbxError("; ".join(unmet))
+        if unmet := [each for each in results if each.verdict != "pass"]:
+            raise SbxError("; ".join(f"{each.check}: {each.verdict}: {each.detail}" for each in unmet))
         return f"all {len(results)} checks passed"
 
     def _expect_memory(self, sandbox: SandboxRecord, how: str) -> None:
@@ -160,9 +155,8 @@ def _perform(name: str, step: Callable[[], str]) -> StepResult:
         detail, failed = str(explain(error) or f"unexpected {type(error).__name__}: {error}"), True
     seconds = round(time.monotonic() - began, 1)
     notices = [each.text for each in heard if each.kind != "progress" and each.text != host.TCG_NOTICE]
-    return StepResult(
-        name, "failed" if failed else "ok", seconds, detail, notices, _take_logs() if failed else []
-    )
+    logs = _take_logs() if failed else []
+    return StepResult(name, "failed" if failed else "ok", seconds, detail, notices, logs)
 
 
 def rehearse() -> Generator[StepResult, None, None]:

@@ -17,7 +17,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
 from http.client import HTTPSConnection
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -25,7 +24,6 @@ from typing import Any, NamedTuple
 
 from sbx.base import events, files, paths, process
 from sbx.base.errors import SbxError
-from sbx.base.process import Process
 from sbx.base.values import Size
 from sbx.config.options import Options
 from sbx.config.settings import Settings, settings_path
@@ -67,9 +65,10 @@ class RecordingSite(socketserver.ThreadingTCPServer):
 
     def __init__(self, tls: ssl.SSLContext | None, fetch: Callable[[bytes], None] | None = None) -> None:
         """With `fetch` it stands in for a model's provider, and passes it each request's body."""
-        super().__init__(("127.0.0.1", 0), partial(_ProviderHandler, fetch) if fetch else RecordingHandler)
+        super().__init__(("127.0.0.1", 0), _ProviderHandler if fetch else RecordingHandler)
         self.connections = 0
         self.visits: list[Visit] = []
+        self.fetch = fetch
         self._tls = tls
         self.port = self.server_address[1]
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -124,13 +123,11 @@ class RecordingResolver(socketserver.UDPServer):
 
 
 class _ProviderHandler(RecordingHandler):
-    def __init__(self, fetch: Callable[[bytes], None], *args: Any) -> None:
-        self._fetch = fetch
-        super().__init__(*args)
+    server: Any  # a site with `fetch`
 
     def do_POST(self) -> None:
         body = self.rfile.read(min(int(self.headers.get("Content-Length", 0)), _MAX_BODY))
-        self._fetch(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
+        self.server.fetch(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
         super().do_GET()
 
     def do_GET(self) -> None:
@@ -143,7 +140,7 @@ class _ProviderHandler(RecordingHandler):
         while data := self.connection.recv(_MAX_BODY):
             messages.feed(data)
             while message := messages.take():
-                self._fetch(frames.payload_of(message.frames))
+                self.server.fetch(frames.payload_of(message.frames))
                 self.wfile.write(frames.server_frame(frames.TEXT, b"{}"))
 
 
@@ -227,6 +224,17 @@ class Testbed:
             '[approvals]\ntimeout = "0.1s"\nnotify = false\n[secrets]\nbackend = "file"\n'
             '[network]\nca_files = ["test-ca.pem"]\n[network.hosts]\n' + "\n".join(routes)
         )
+        self.options = Options(
+            workspace="sync",
+            mount=[str(self.mounted), f"{self.read_only}:ro"],
+            hide=["private"],
+            preset=["locked"],
+            allow=[f"{name}.{DOMAIN}" for name in ("allowed", "api", "unknown")],
+            secret=[NAME],
+            cpus=CPUS,
+            memory=MEMORY,
+            disk=DISK,
+        )
         self.sbx("secret", "set", NAME, "--host", f"api.{DOMAIN}", "--var", KEY_VARIABLE, input=self.key)
 
     def _write_files(self) -> None:
@@ -246,20 +254,6 @@ class Testbed:
                 with contextlib.closing(connection):
                     connection.request("GET", path)
                     connection.getresponse().read()
-
-    @property
-    def options(self) -> Options:
-        return Options(
-            workspace="sync",
-            mount=[str(self.mounted), f"{self.read_only}:ro"],
-            hide=["private"],
-            preset=["locked"],
-            allow=[f"{name}.{DOMAIN}" for name in ("allowed", "api", "unknown")],
-            secret=[NAME],
-            cpus=CPUS,
-            memory=MEMORY,
-            disk=DISK,
-        )
 
     def attempt(self, *args: str, input: str = "") -> subprocess.CompletedProcess[bytes]:
         """Run the real command, for this sandbox."""
@@ -285,7 +279,7 @@ class Testbed:
         return self.sbx("exec", "-u", "root", *places, "--", "bash", "-c", f"{prelude}\n{script}\ntrue")
 
     @property
-    def qemu(self) -> Process:
+    def qemu(self) -> process.Process:
         found = status.qemu_processes(self.sandbox.run_dir)
         if len(found) < 2:
             raise SbxError("the machine is not running")

@@ -85,19 +85,16 @@ class Cluster(Pods):
             self.whole_machine(route.machine_only)
         if route.cluster:
             return CLUSTER_HANDLERS[route.cluster](self, call)
-        return self._in_pod(self.find(call.target), call, **context)
-
-    def _in_pod(self, workload: Object, call: Call, **context: Any) -> Any:
-        return self.server_of(workload).using(**context).call(call.function, **call.arguments)
+        return call.on(call.server().using(**context))
 
     @cluster_handler("power")
     def _power(self, call: Call) -> None:
-        self._in_pod(workload := self.find(call.target), call)
+        call.on(self.server_of(workload := self.find(call.target)))
         self._scale_down_if_idle(workload)
 
     @cluster_handler("keep")
     def _keep(self, call: Call) -> None:
-        self._in_pod(workload := self.find(call.target), call)
+        call.on(self.server_of(workload := self.find(call.target)))
         self.namespace.end_lease(workload)
 
     @cluster_handler("names")
@@ -111,8 +108,8 @@ class Cluster(Pods):
     @cluster_handler("activity")
     def _activity(self, call: Call) -> Any:
         if call.target is not None:
-            return self._in_pod(self.find(call.target), call)
-        parts = [each.call(call.function, **call.arguments) for each in self.servers()]
+            return call.on(call.server())
+        parts = list(map(call.on, self.servers()))
         kind = wire.types_of(call.function)["return"]
         return kind(*([x for each in parts for x in getattr(each, key)] for key in kind.__struct_fields__))
 
@@ -127,7 +124,7 @@ class Cluster(Pods):
             workload = self.find(call.target)
         except NotFoundError:
             return call.here()
-        return self._in_pod(workload, call)
+        return call.on(self.server_of(workload))
 
     @cluster_handler("restore")
     def _restore(self, call: Call) -> str:
@@ -145,7 +142,7 @@ class Cluster(Pods):
     def _remove(self, call: Call) -> bool:
         """Returns whether it is in the trash."""
         if TRIAL in notes(workload := self.find(call.target)):
-            return bool(self._in_pod(workload, call))
+            return bool(call.on(self.server_of(workload)))
         name, force = notes(workload)[NAME], call.arguments.get("force", False)
         purge = call.arguments.get("purge", False)
         try:
@@ -179,9 +176,8 @@ class Cluster(Pods):
         is_primary = wanted.kind == "ensure" and wanted.name is None
         own = {PROJECT: key_of(wanted.project)} if is_primary else {}
         taken = {notes(each)[NAME] for each in self.namespace.workloads()}
-        candidates = (
-            [wanted.name] if wanted.name else [stem, *(f"{stem}-{number}" for number in range(2, 1000))]
-        )
+        numbered = (f"{stem}-{number}" for number in range(2, 1000))
+        candidates = [wanted.name] if wanted.name else [stem, *numbered]
         for name in (each for each in candidates if each not in taken):
             with contextlib.suppress(AlreadyExistsError):
                 annotations = own | {NAME: checked_name(name)}

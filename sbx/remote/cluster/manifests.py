@@ -73,27 +73,21 @@ def owned_by(owner: Object) -> list[Object]:
 
 
 def scale(kind: Kind, awake: bool) -> Object:
-    return (
-        {"operatingMode": "Running" if awake else "Suspended"}
-        if kind == SANDBOX
-        else {"replicas": int(awake)}
-    )
-
-
-def resources(size: Size, settings: KubernetesSettings) -> Object:
-    kvm = {settings.kvm_resource: "1"} if settings.kvm_resource else {}
-    return {
-        "requests": {"cpu": f"{size.cpus * 250}m", "memory": str(size.memory + _USUAL_EXTRA)},
-        "limits": {"cpu": str(size.cpus + 1), "memory": str(size.memory + _MOST_EXTRA), **kvm},
-    }
+    if kind == SANDBOX:
+        return {"operatingMode": "Running" if awake else "Suspended"}
+    return {"replicas": int(awake)}
 
 
 def _pod(instance: str, size: Size, settings: KubernetesSettings) -> Object:
+    kvm = {settings.kvm_resource: "1"} if settings.kvm_resource else {}
     container = {
         "name": "sbx",
         "image": settings.image,
-        "args": [] if settings.kvm_resource else [EMULATE],
-        "resources": resources(size, settings),
+        "args": [] if kvm else [EMULATE],
+        "resources": {
+            "requests": {"cpu": f"{size.cpus * 250}m", "memory": str(size.memory + _USUAL_EXTRA)},
+            "limits": {"cpu": str(size.cpus + 1), "memory": str(size.memory + _MOST_EXTRA), **kvm},
+        },
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "startupProbe": {
             "exec": {"command": ["test", "-e", READY_FILE]},

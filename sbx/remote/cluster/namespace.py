@@ -26,6 +26,7 @@ _SECONDS = 30
 _HOPELESS = ("ErrImageNeverPull", "InvalidImageName", "CrashLoopBackOff")
 # How containerd and CRI-O say that a registry has no such image. Other failures of a pull may pass.
 _NO_SUCH_IMAGE = re.compile(r"code = NotFound|: not found$|manifest unknown|name unknown")
+_ERRORS = {404: NotFoundError, 409: AlreadyExistsError, 0: UnreachableError}
 # The statuses of an API server that is busy or restarting.
 PASSING = (429, 500, 502, 503, 504)
 # Any call here may be repeated: patches set values, and a second creation finds the first.
@@ -83,9 +84,7 @@ class Namespace:
                 raise UnreachableError(
                     f"{self.address} failed: {one_line(said, 400)}", "try again, or `kubectl get pods`"
                 ) from None
-            kind = {404: NotFoundError, 409: AlreadyExistsError, 0: UnreachableError}.get(
-                error.status, SbxError
-            )
+            kind = _ERRORS.get(error.status, SbxError)
             hint = "docs/kubernetes.md says what the cluster needs, and which rights you do"
             raise kind(f"{self.address} refused: {one_line(said, 400)}", hint) from None
         except urllib3.exceptions.HTTPError as error:
@@ -160,9 +159,8 @@ class Namespace:
         kind = STATEFUL_SET if self._list(SANDBOX) is None else SANDBOX
         name = annotations[manifests.NAME]
         held = {each["metadata"]["name"] for each in self._all() if notes(each).get(manifests.NAME) != name}
-        body = manifests.workload(
-            kind, manifests.object_name(name, held), instance, annotations, size, settings
-        )
+        object_name = manifests.object_name(name, held)
+        body = manifests.workload(kind, object_name, instance, annotations, size, settings)
         with contextlib.ExitStack() as undo:
             if leased:
                 job = self._create(JOB, manifests.lease(instance, settings))

@@ -45,19 +45,12 @@ def _is_passing(cause: BaseException | None) -> bool:
 def open_exec(namespace: Namespace, pod: str) -> Any:
     # A client of its own, since `stream` swaps out a part of the one that it is given.
     execute = client.CoreV1Api(namespace.new_client()).connect_get_namespaced_pod_exec
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), True)
+    program = {"command": ["sbx", "serve", "--stdio"], "stdin": True, "stdout": True, "stderr": True}
     retry = RETRY
     with namespace.asking():
         while True:
             try:
-                return stream.stream(
-                    execute,
-                    pod,
-                    namespace.name,
-                    command=["sbx", "serve", "--stdio"],
-                    _preload_content=False,
-                    **streams,
-                ).sock
+                return stream.stream(execute, pod, namespace.name, _preload_content=False, **program).sock
             except client.ApiException as error:
                 # The library repeats no upgrade, and gives every failure of one the same status.
                 if not retry.total or not _is_passing(error.__context__):

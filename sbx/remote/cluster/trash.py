@@ -92,10 +92,8 @@ def put(pods: Pods, workload: Object, size: int | None = None) -> bool:
     # First, so that an interruption cannot leave a pod that no listing shows.
     pods.sleep(workload)
     # An attempt comes back as an ordinary sandbox.
-    dropped = dict.fromkeys((NAME, PROJECT, *OF_ATTEMPT))
-    pods.namespace.change(
-        workload, {"annotations": dropped | {REMOVED: msgspec.json.encode(removal).decode()}}
-    )
+    changed = dict.fromkeys((NAME, PROJECT, *OF_ATTEMPT)) | {REMOVED: msgspec.json.encode(removal).decode()}
+    pods.namespace.change(workload, {"annotations": changed})
     due = expired(pods)
     for each in due:
         pods.delete(each.workload)

@@ -31,15 +31,15 @@ def start(pods: Pods, wanted: Wanted, agents: list[str], start_one: Start) -> An
     trial, (size, options), parts = record.new_id(), sized(wanted), list[Object]()
     base = record.base_name(place_of(wanted.project), trial)
 
-    def begin(number: int) -> Any:
-        return start_one(pods.server_of(parts[number - 1]), options, [agents[number - 1]], (trial, number))
+    def begin(at: int) -> Any:
+        return start_one(pods.server_of(parts[at]), options, [agents[at]], (trial, at + 1))
 
     pool = ThreadPoolExecutor(len(agents))
     try:
         for number in range(1, len(agents) + 1):
             marks = {TRIAL: trial, ATTEMPT: str(number), TRIED: key_of(wanted.project)}
             parts.append(pods.namespace.create(marks | {NAME: f"{base}-{number}"}, size, leased=False))
-        started = [pool.submit(contextvars.copy_context().run, begin, at + 1) for at in range(len(parts))]
+        started = [pool.submit(contextvars.copy_context().run, begin, at) for at in range(len(parts))]
         return _joined([each.result() for each in started])
     except BaseException:
         for each in parts:
@@ -50,10 +50,8 @@ def start(pods: Pods, wanted: Wanted, agents: list[str], start_one: Start) -> An
 
 
 def _parts(pods: Pods, trial: str | None) -> list[Object]:
-    found = sorted(
-        (each for each in pods.namespace.workloads() if TRIAL in notes(each)),
-        key=lambda each: str(each["metadata"]["creationTimestamp"]),
-    )
+    found = pods.namespace.workloads(having=TRIAL)
+    found.sort(key=lambda each: each["metadata"]["creationTimestamp"])
     if trial is None:
         key = key_of(store.project_root())
         if not (own := [each for each in found if notes(each)[TRIED] == key]):
@@ -79,14 +77,12 @@ def _joined(infos: list[TrialInfo]) -> TrialInfo:
 
 def _noted(pods: Pods, part: Object, info: TrialInfo) -> TrialInfo:
     """A finished attempt is listed without its pod, which goes when this command ends."""
-    wanted = {
-        ID: info.attempts[0].sandbox_id,
-        OUTCOME: wire.encode(info).decode() if info.state == "finished" else None,
-    }
+    outcome = wire.encode(info).decode() if info.state == "finished" else None
+    wanted = {ID: info.attempts[0].sandbox_id, OUTCOME: outcome}
     if any(notes(part).get(key) != value for key, value in wanted.items()):
         pods.namespace.change(part, {"annotations": wanted})
         part["metadata"]["annotations"] |= wanted
-    if info.state == "finished":
+    if outcome:
         pods.woken[instance_of(part)] = part
     return info
 
@@ -99,9 +95,7 @@ def _info(pods: Pods, part: Object) -> TrialInfo:
 
 def _with_loans(pods: Pods, call: Call, part: Object) -> Any:
     trial = notes(part)[TRIAL]
-    return loans.for_trial(pods.server_of(part), trial).call(
-        call.function, **call.arguments | {"trial": trial}
-    )
+    return call.changed(trial=trial).on(loans.for_trial(pods.server_of(part), trial))
 
 
 @cluster_handler("watch_trial")
@@ -152,8 +146,8 @@ def _discard(pods: Pods, call: Call) -> None:
 
 @cluster_handler("list_trials")
 def _list_all(pods: Pods, call: Call) -> list[TrialInfo]:
-    trials = dict.fromkeys(notes(each).get(TRIAL) for each in pods.namespace.workloads())
-    return [_joined([_info(pods, each) for each in _parts(pods, trial)]) for trial in trials if trial]
+    trials = dict.fromkeys(notes(each)[TRIAL] for each in pods.namespace.workloads(having=TRIAL))
+    return [_joined([_info(pods, each) for each in _parts(pods, trial)]) for trial in trials]
 
 
 @cluster_handler("trial_info")
@@ -180,4 +174,4 @@ def _about_attempt(pods: Pods, call: Call) -> Any:
             "two attempts on Kubernetes cannot be compared", "look at each with `sbx try diff N`"
         )
     part = part_of(pods, call.target, call.arguments["number"])
-    return pods.server_of(part).call(call.function, **call.arguments | {"trial": notes(part)[TRIAL]})
+    return call.changed(trial=notes(part)[TRIAL]).on(pods.server_of(part))
