@@ -5,7 +5,6 @@ timeouts and terminals work as they do outside, which `docker exec` would not gi
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import shutil
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sbx.guest.files import AGENT, COMMANDS, HOME, LAYERS, include_in_gitconfig, make_folder
 from sbx.guest.link import operation
-from sbx.guest.machine import libc
+from sbx.guest.machine import checked, libc
 
 T = TypeVar("T")
 
@@ -43,15 +42,9 @@ class Account(NamedTuple):
     shell: str
 
 
-def _checked(result: int, what: str) -> int:
-    if result < 0:
-        raise OSError(f"cannot {what}: {os.strerror(ctypes.get_errno())}")
-    return result
-
-
 def _join(namespace: str, kind: int) -> None:
     with open(namespace, "rb") as file:
-        _checked(libc.setns(file.fileno(), kind), "enter the container")
+        checked(libc.setns(file.fileno(), kind), "enter the container")
 
 
 @contextlib.contextmanager
@@ -66,13 +59,13 @@ def joined(pid: int, kind: int) -> Iterator[None]:
             libc.setns(own.fileno(), kind)
 
 
-def _inside(pid: int, work: Callable[[], T]) -> T:
+def inside(pid: int, work: Callable[..., T], *args: str) -> T:
     """Calls it in a thread that sees the container's files. It must import nothing."""
 
     def entered() -> T:
-        _checked(libc.unshare(_CLONE_FS), "enter the container")
+        checked(libc.unshare(_CLONE_FS), "enter the container")
         _join(f"/proc/{pid}/ns/mnt", _MOUNTS)
-        return work()
+        return work(*args)
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(entered).result()
@@ -98,7 +91,8 @@ def _rows(path: str) -> list[list[str]]:
     return []
 
 
-def _account(user: str) -> Account:
+def account(user: str) -> Account:
+    """Call it `inside` the container."""
     user = user.partition(":")[0]
     for name, _, uid, gid, _, home, shell, *_ in _rows("/etc/passwd"):
         if user in (name, uid):
@@ -109,10 +103,6 @@ def _account(user: str) -> Account:
     return Account(user, int(user), int(user), [int(user)], "/tmp", "/bin/sh")
 
 
-def account(pid: int, user: str) -> Account:
-    return _inside(pid, lambda: _account(user))
-
-
 def _is_same_file(path: str, other: os.stat_result) -> bool:
     with contextlib.suppress(OSError):
         return os.path.samestat(os.stat(path), other)
@@ -120,7 +110,7 @@ def _is_same_file(path: str, other: os.stat_result) -> bool:
 
 
 def _clone(path: str) -> int:
-    return _checked(libc.open_tree(_AT_FDCWD, os.fsencode(path), _CLONE_TREE), f"share {path}")
+    return checked(libc.open_tree(_AT_FDCWD, os.fsencode(path), _CLONE_TREE), f"share {path}")
 
 
 def _attach(tree: int, target: str, owner: int = 0) -> None:
@@ -128,7 +118,7 @@ def _attach(tree: int, target: str, owner: int = 0) -> None:
         if not _is_same_file(target, os.fstat(tree)):
             make_folder(target, owner, owner)
             result = libc.move_mount(tree, b"", _AT_FDCWD, os.fsencode(target), _FROM_HANDLE)
-            _checked(result, f"mount {target}")
+            checked(result, f"mount {target}")
     finally:
         os.close(tree)
 
@@ -190,7 +180,7 @@ def prepare(pid: int, folder: str, who: Account, wanted: dict[str, Any]) -> bool
         return is_top
 
     try:
-        return _inside(pid, work)
+        return inside(pid, work)
     except OSError as error:
         raise OSError(f"the container cannot be prepared, as when it is read-only: {error}") from None
     finally:
@@ -198,8 +188,10 @@ def prepare(pid: int, folder: str, who: Account, wanted: dict[str, Any]) -> bool
             os.close(tree)
 
 
-def _check_program(command: str, path: str) -> None:
-    """The kernel would only say "not found" of an agent that is there, but lacks its loader."""
+def _check_start(cwd: str, command: str, path: str) -> None:
+    if not os.path.isdir(cwd):
+        raise NotADirectoryError(f"there is no folder {cwd}")
+    # The kernel would only say "not found" of an agent that is there, but lacks its loader.
     found = shutil.which(command, path=path)
     if not (found and os.path.realpath(found).startswith(f"{LAYERS}/")):
         return
@@ -226,7 +218,7 @@ def entry(
         raise LookupError("the project's container is not running")
     pid, folder, usual = state["pid"], state["folder"], Account(*state["account"])
     is_top = prepare(pid, folder, usual, wanted)
-    who = usual if user in ("agent", str(AGENT)) else account(pid, user)
+    who = usual if user in ("agent", str(AGENT)) else inside(pid, account, user)
     root = wanted["root"]
     if cwd == root or (is_top and cwd.startswith(f"{root}/")):
         cwd = folder + cwd.removeprefix(root)
@@ -237,11 +229,5 @@ def entry(
     names = {"HOME": who.home, "USER": who.name, "LOGNAME": who.name}
     merged = {"SHELL": who.shell, "LANG": "C.UTF-8"} | theirs | names | ours
     merged["PATH"] = f"{merged.get('PATH', os.defpath)}:{_COMMANDS}"
-
-    def check() -> None:
-        if not os.path.isdir(cwd):
-            raise NotADirectoryError(f"there is no folder {cwd}")
-        _check_program(command, merged["PATH"])
-
-    _inside(pid, check)
+    inside(pid, _check_start, cwd, command, merged["PATH"])
     return pid, who, cwd, merged

@@ -39,11 +39,10 @@ def _as_agent() -> dict[str, Any]:
     """The tool gives the container's user the id of whoever calls it."""
     who = pwd.getpwuid(AGENT)
     env = os.environ | {"HOME": who.pw_dir, "USER": who.pw_name, "BUILDKIT_PROGRESS": "plain"}
-    groups = os.getgrouplist(who.pw_name, who.pw_gid)
     return {
         "user": AGENT,
         "group": who.pw_gid,
-        "extra_groups": groups,
+        "extra_groups": os.getgrouplist(who.pw_name, who.pw_gid),
         "env": env,
         "stdin": subprocess.DEVNULL,
     }
@@ -61,7 +60,7 @@ def _stand_in_for(path: str) -> None:
     """Files often mount their user's own settings, such as ~/.ssh, which the guest does not have."""
     print(f"{path} is a path of the host's, so the container gets an empty one", file=sys.stderr)
     if _FILE_NAME.search(path):
-        write_file(Path(path), b"{}" if path.endswith(".json") else b"", owner="agent")
+        write_file(Path(path), b"{}" if path.endswith(".json") else b"", uid=AGENT, gid=AGENT)
     else:
         make_folder(path)
 
@@ -140,11 +139,11 @@ def _services(project: str | None, ports: dict[int, str]) -> dict[int, int]:
 
 
 def _choose_account(pid: int, user: str) -> container.Account:
-    who = container.account(pid, user)
+    who = container.inside(pid, container.account, user)
     if who.uid in (0, AGENT):
         return who
     print(f"{who.name} has the id {who.uid} and cannot write the project, so root is used", file=sys.stderr)
-    return container.account(pid, "0")
+    return container.inside(pid, container.account, "0")
 
 
 def bring_up(wanted: dict[str, Any]) -> dict[str, Any]:
@@ -169,7 +168,7 @@ def bring_up(wanted: dict[str, Any]) -> dict[str, Any]:
     if any(config.get(f"{hook}Commands") for hook in hooks):
         own = {*_NOT_PASSED, *_GUEST_ONLY, *json.loads(TRUST_VARIABLES.read_bytes())}
         passed = {key: value for key, value in os.environ.items() if key not in own}
-        write_file(_VARIABLES, json.dumps(passed).encode(), 0o600, "agent")
+        write_file(_VARIABLES, json.dumps(passed).encode(), 0o600, AGENT, AGENT)
         _tool("run-user-commands", *where, "--secrets-file", str(_VARIABLES))
     state |= {"id": up["containerId"], "folder": up["remoteWorkspaceFolder"], "account": who}
     if is_new:

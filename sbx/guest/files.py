@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import binascii
 import contextlib
 import hashlib
 import json
@@ -19,7 +18,6 @@ HOME = Path("/home/agent")
 COMMANDS = Path("/usr/local/bin")
 LAYERS = Path("/opt/sbx/layers")
 _BUDGET = 2560 * 1024
-_OWNERS = {"root": 0, "agent": AGENT}
 
 _BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
 _LOCAL = Path("/usr/local/share/ca-certificates/sbx.crt")
@@ -47,7 +45,7 @@ def include_in_gitconfig(path: Path | str) -> None:
             file.write(f"\n[include]\n\tpath = {path}\n")
 
 
-def replace_file(path: Path, data: bytes, mode: int, uid: int, gid: int) -> None:
+def write_file(path: Path, data: bytes, mode: int = 0o644, uid: int = 0, gid: int = 0) -> None:
     """Replace a file atomically. Missing folders get the same owner."""
     make_folder(path.parent, uid, gid)
     temporary = path.with_name(f".sbx-{os.urandom(4).hex()}")
@@ -62,17 +60,11 @@ def replace_file(path: Path, data: bytes, mode: int, uid: int, gid: int) -> None
         raise
 
 
-def write_file(path: Path, data: bytes, mode: int = 0o644, owner: str = "root") -> None:
-    replace_file(path, data, mode, _OWNERS[owner], _OWNERS[owner])
-
-
 @operation("write_files")
 async def write_files(files: list[dict[str, Any]]) -> None:
     for file in files:
-        if file.get("if_missing") and os.path.lexists(file["path"]):
-            continue
-        data = file["text"].encode() if "text" in file else base64.b64decode(file["base64"])
-        write_file(Path(file["path"]), data, file.get("mode", 0o644), file.get("owner", "root"))
+        if not (file.get("if_missing") and os.path.lexists(file["path"])):
+            write_file(Path(file["path"]), file["text"].encode(), file.get("mode", 0o644))
 
 
 def _contents(path: Path, limit: int) -> bytes | None:
@@ -111,7 +103,7 @@ async def home_swap(changes: list[dict[str, Any]]) -> list[str]:
                 path.unlink(missing_ok=True)
             else:
                 owner, data = HOME.stat(), base64.b64decode(change["base64"])
-                replace_file(path, data, change["mode"], owner.st_uid, owner.st_gid)
+                write_file(path, data, change["mode"], owner.st_uid, owner.st_gid)
             done.append(change["path"])
     return done
 
@@ -119,11 +111,10 @@ async def home_swap(changes: list[dict[str, Any]]) -> list[str]:
 @operation("home_holds")
 async def home_holds(path: str, text: str) -> bool:
     """Whether the file contains `text`. Checked here so that a login token never leaves the guest."""
-    try:
-        data = _contents(HOME / path, _BUDGET)
-    except OSError:
-        return False
-    return bool(data) and text.lower().encode() in (data or b"").lower()
+    with contextlib.suppress(OSError):
+        if data := _contents(HOME / path, _BUDGET):
+            return text.lower().encode() in data.lower()
+    return False
 
 
 @operation("link_programs")
@@ -149,7 +140,7 @@ def java_store(bundle: str) -> bytes:
     blocks = bundle.split("-----BEGIN CERTIFICATE-----")[1:]
     store = bytearray(struct.pack("!III", 0xFEEDFEED, 2, len(blocks)))
     for number, block in enumerate(blocks):
-        der = binascii.a2b_base64(block.partition("-----END")[0])
+        der = base64.b64decode(block.partition("-----END")[0])
         store += struct.pack("!IH4sQH5sI", 2, 4, b"%04d" % number, 0, 5, b"X.509", len(der)) + der
     return bytes(store) + hashlib.sha1("changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store).digest()
 
@@ -212,5 +203,5 @@ async def logins(git: str, npm: list[str]) -> None:
     before = _read(_NPM_LINES).splitlines()
     if npm != before:
         theirs = [line for line in _read(_NPMRC).splitlines() if line not in before]
-        write_file(_NPMRC, "".join(f"{line}\n" for line in theirs + npm).encode(), 0o600, "agent")
+        write_file(_NPMRC, "".join(f"{line}\n" for line in theirs + npm).encode(), 0o600, AGENT, AGENT)
         write_file(_NPM_LINES, "\n".join(npm).encode())

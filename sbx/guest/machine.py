@@ -36,6 +36,12 @@ libc = ctypes.CDLL(None, use_errno=True)
 _root = os.open("/", os.O_RDONLY)
 
 
+def checked(result: int, what: str) -> int:
+    if result < 0:
+        raise OSError(f"cannot {what}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
 def set_limits() -> None:
     """Leave the agent room to answer beside a memory hog or a fork bomb. The host has limits of its own."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
@@ -71,8 +77,8 @@ async def mount_layers(layers: dict[str, str]) -> None:
         libc.umount2(bytes(target), _MNT_DETACH)
         with open(device, "rb") as disk:
             fcntl.ioctl(disk, _BLKFLSBUF)  # the slot was blank when the kernel last looked
-        if libc.mount(device.encode(), bytes(target), b"ext4", _MS_RDONLY, b"noload"):
-            raise OSError(f"cannot mount the layer {name}: {os.strerror(ctypes.get_errno())}")
+        result = libc.mount(device.encode(), bytes(target), b"ext4", _MS_RDONLY, b"noload")
+        checked(result, f"mount the layer {name}")
 
 
 def counters(path: Path) -> dict[str, int]:

@@ -123,11 +123,10 @@ class Shim:
         self._link = None
         self._unsent.clear()
         self._unread.clear()
+        error = {"code": _CONNECTION_CLOSED, "message": why}
         while self._waiting:
-            error = {"code": _CONNECTION_CLOSED, "message": why}
-            _emit(
-                json.dumps({"jsonrpc": "2.0", "id": json.loads(self._waiting.pop()), "error": error}).encode()
-            )
+            reply = {"jsonrpc": "2.0", "id": json.loads(self._waiting.pop()), "error": error}
+            _emit(json.dumps(reply).encode())
 
 
 def _lines(buffer: bytearray, data: bytes) -> list[bytes]:
@@ -139,14 +138,10 @@ def _lines(buffer: bytearray, data: bytes) -> list[bytes]:
     return [line for line in lines if line.strip()]
 
 
-def main() -> None:
+if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         sys.exit("usage: sbx-mcp NAME")
     try:
         Shim(sys.argv[1]).run()
     except OSError as error:
         sys.exit(f"sbx-mcp: {error}")
-
-
-if __name__ == "__main__":
-    main()

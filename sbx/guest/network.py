@@ -86,8 +86,7 @@ class Names:
         return _HEAD.pack(ident, flags, 1, bool(record), 0, 0) + query[_HEAD.size : at + 5] + record
 
 
-def _inode(ends: Ends) -> str | None:
-    source, address, port = ends
+def _inode(source: int, address: bytes, port: int) -> str | None:
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with contextlib.suppress(FileNotFoundError):
             for row in map(str.split, Path(table).read_text().splitlines()[1:]):
@@ -122,7 +121,7 @@ def programs_of(number: int, among: list[str]) -> list[str] | None:
     None if the connection has no owner here, as when it comes from a container.
     """
     ends = connection_ends.get(number)
-    if not (ends and (inode := _inode(ends)) and (pid := _owner(inode))):
+    if not (ends and (inode := _inode(*ends)) and (pid := _owner(inode))):
         return None
     running = set(_with_parents(pid))
     return [each for each in among if os.path.realpath(each) in running]

@@ -105,11 +105,6 @@ def _with_own_node(argv: list[str]) -> list[str]:
     return argv
 
 
-def _outside_project(program: str, path: str) -> str:
-    """A custom agent may be a program of the project's."""
-    return program if "/" in program else shutil.which(program, path=path) or program
-
-
 class Launch(NamedTuple):
     """A command that becomes its user by itself."""
 
@@ -142,8 +137,9 @@ def in_guest(argv: list[str], user: str, cwd: str, env: dict[str, str], label: s
     }
     argv = _with_own_node(argv)
     if who.pw_uid and not label.startswith("sbx:") and "PATH" not in env:
-        if label:  # the project may depend on another version of the agent
-            argv = [_outside_project(argv[0], base["PATH"]), *argv[1:]]
+        # The project may depend on another version of the agent. A custom one may be a path in the project.
+        if label and "/" not in argv[0]:
+            argv = [shutil.which(argv[0], path=base["PATH"]) or argv[0], *argv[1:]]
         if folders := ":".join(_project_path(Path(cwd))):
             # A login shell resets the PATH, and its profile puts them back.
             base |= {"PATH": f"{folders}:{base['PATH']}", "SBX_PROJECT_PATH": folders}

@@ -6,14 +6,13 @@ It lives for as long as there is a machine or a caller.
 import asyncio
 import contextlib
 import inspect
-import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from sbx.agents.service import AgentService
 from sbx.audit.actions import Ledger
-from sbx.base.errors import SbxError, explain
+from sbx.base.errors import SbxError
 from sbx.channel.mux import Stream, relay
 from sbx.environment.service import ContainerService, HookService
 from sbx.mcp.grants import HOST, accept_mcp, ask_approval
@@ -146,8 +145,6 @@ SERVICES = (
 )
 
 
-log = logging.getLogger(__name__)
-
 _FIRST_REQUEST_TIMEOUT = 30
 # Seconds in which clients can still be told why their programs ended.
 _SHUTDOWN_GRACE = 2
@@ -181,11 +178,7 @@ class Supervisor(ControlServer):
         self._shutdown = self._shutdown or asyncio.create_task(self._shut_down())
 
     async def _shut_down(self) -> None:
-        try:
-            async with self.lifecycle.transition():
-                await self._history.shut_down()
-        except Exception as error:
-            log.error("%s", error, exc_info=not explain(error))
+        await self.lifecycle.unattended(self._history.shut_down, even_if_stopped=True)
         self._stop_expecting()
         await asyncio.sleep(_SHUTDOWN_GRACE)
         self.close()
@@ -198,8 +191,7 @@ class Supervisor(ControlServer):
         if not (self.lifecycle.running or self.lifecycle.changing or self.callers or self._expecting):
             self.close()
 
-    def caller_left(self) -> None:
-        self._close_if_unneeded()
+    caller_left = _close_if_unneeded
 
     async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
         """Bring the machine into the state that the call is declared to need."""

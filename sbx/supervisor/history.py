@@ -170,15 +170,14 @@ class History:
 
     @answers(calls.suspend_machine)
     async def suspend(self, reason: str | None = None) -> None:
-        lifecycle = self._lifecycle
         hardware = self._machine.hardware
-        if not lifecycle.running:
+        if not self._lifecycle.running:
             return
         if why := hardware and hardware.cannot_save():
             self._context.notice(
                 f"{why}. The sandbox is stopped instead: its disk is kept, and its programs end."
             )
-            await lifecycle.stop()
+            await self._lifecycle.stop()
         else:
             await self._save_and_stop(None, reason)
 

@@ -20,7 +20,6 @@ from sbx.vm import disks, lineage, status
 from sbx.vm.domain import slot_serial
 from sbx.vm.records import SLOTS, Machine, slots_dir
 from sbx.vm.service import Context
-from sbx.vm.status import MachineError
 
 log = logging.getLogger(__name__)
 
@@ -72,16 +71,12 @@ class Lifecycle:
                     raise
                 finally:
                     self.context.notice = log.info
-                    await self._remove_unused_files()
+                    with contextlib.suppress(OSError, SbxError):
+                        # Reload it: a failed step may have changed only the copy in memory.
+                        self.machine = Machine.of(self.context.sandbox)
+                        await asyncio.to_thread(lineage.tidy, self.context.sandbox, self.machine)
         finally:
             self.after_transition()
-
-    async def _remove_unused_files(self) -> None:
-        sandbox = self.context.sandbox
-        with contextlib.suppress(OSError, SbxError):
-            # Reload it: a failed step may have changed only the copy in memory.
-            self.machine = Machine.of(sandbox)
-            await asyncio.to_thread(lineage.tidy, sandbox, self.machine)
 
     async def _recover(self, adopt: bool) -> None:
         """Adopt or clean up the machine that an earlier supervisor left."""
@@ -135,10 +130,9 @@ class Lifecycle:
     async def start(self) -> None:
         if self.running:
             return
+        name = self.context.sandbox.name
         if self.closed:
-            raise SbxError(
-                f'sandbox "{self.context.sandbox.name}" is being shut down', "try again in a moment"
-            )
+            raise SbxError(f'sandbox "{name}" is being shut down', "try again in a moment")
         self.admission.reread()
         if reason := self.machine.stop_reason:
             self.context.notice(f'Sandbox "{self.context.sandbox.name}" was not running: {reason}.')
@@ -163,14 +157,14 @@ class Lifecycle:
             elif start:
                 self.machine.started = None
                 self.machine.store(sandbox)
-            if thawed or self.vm.was_cut or not isinstance(error, MachineError):
+            if thawed or self.vm.was_cut or not isinstance(error, status.MachineError):
                 raise
             dropped = starter.drop_cached(error)
             self.machine = Machine.of(sandbox)
             if dropped:
                 await self._start(use_template=False)
             elif self.machine.resume_from:
-                raise MachineError(
+                raise status.MachineError(
                     error.message, f"it stays suspended: try again, or {DROP_MEMORY}"
                 ) from None
             else:
@@ -218,7 +212,7 @@ class Lifecycle:
         for service in context.services:
             await service.opened()
         if guest.mux.closed:
-            raise MachineError("the guest ended as it started", status.REPORT_IT)
+            raise status.MachineError("the guest ended as it started", status.REPORT_IT)
         self.running = True
 
     async def _mount_layers(self) -> None:
@@ -306,22 +300,18 @@ class Lifecycle:
         await self.admission.stopped()
         await asyncio.to_thread(status.end_share_server, self.vm.run_dir)
 
-    def in_background(self, step: Callable[[], Awaitable[None]]) -> None:
-        """Run `step` in a background transition, unless the machine has stopped by then."""
-
-        async def run() -> None:
-            try:
-                async with self.transition():
-                    if self.running:
-                        await step()
-            except Exception as error:
-                log.error("%s", error, exc_info=not explain(error))
-
-        in_background(run())
+    async def unattended(self, step: Callable[[], Awaitable[None]], even_if_stopped: bool = False) -> None:
+        """Run `step` in a transition that no caller waits for, unless the machine has stopped by then."""
+        try:
+            async with self.transition():
+                if self.running or even_if_stopped:
+                    await step()
+        except Exception as error:
+            log.error("%s", error, exc_info=not explain(error))
 
     def _on_fault(self, link: GuestLink, why: str) -> None:
         log.warning("%s", why)
-        self.in_background(lambda: self._handle_fault(link, why))
+        in_background(self.unattended(lambda: self._handle_fault(link, why)))
 
     async def _handle_fault(self, link: GuestLink, why: str) -> None:
         if link is not self.vm.link:

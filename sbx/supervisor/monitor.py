@@ -15,6 +15,7 @@ from sbx.base import files
 from sbx.base.errors import SbxError
 from sbx.base.process import Process
 from sbx.base.values import show_duration, show_size
+from sbx.channel.mux import in_background
 from sbx.sandbox import client
 from sbx.sandbox.sessions import HELPER
 from sbx.supervisor import unit
@@ -59,7 +60,7 @@ class Monitor(Service):
             if self.context.generation == generation:
                 await self._lifecycle.stop(reason, force)
 
-        self._lifecycle.in_background(unless_outdated)
+        in_background(self._lifecycle.unattended(unless_outdated))
 
     async def bind(self) -> None:
         self.paused = None
@@ -143,17 +144,17 @@ class Monitor(Service):
 
     async def _enforce_lifetime(self) -> None:
         """Also stops the sandbox if its file server, or the owner of a temporary one, is gone."""
-        while True:
+        reason = None
+        while not reason:
             await asyncio.sleep(1)
             sandbox, started = self.context.sandbox, self._lifecycle.machine.started
             if sandbox.max_lifetime and started and time.time() > started + sandbox.max_lifetime:
-                return self.stop(
-                    f"it reached its maximum lifetime of {show_duration(sandbox.max_lifetime)}", False
-                )
-            if sandbox.shares_folders and not Process.noted(sandbox.run_dir / status.SHARE_SERVER):
-                return self.stop("the file server of its shared folders ended", False)
-            if sandbox.temporary and not files.is_locked(sandbox.owner_lock):
-                return self.stop("the command that made it is gone", False)
+                reason = f"it reached its maximum lifetime of {show_duration(sandbox.max_lifetime)}"
+            elif sandbox.shares_folders and not Process.noted(sandbox.run_dir / status.SHARE_SERVER):
+                reason = "the file server of its shared folders ended"
+            elif sandbox.temporary and not files.is_locked(sandbox.owner_lock):
+                reason = "the command that made it is gone"
+        self.stop(reason, force=False)
 
     async def _set_clock(self) -> None:
         mux = self.context.guest.mux
@@ -199,7 +200,7 @@ class Monitor(Service):
             if used - before > _BUSY_CPU * _CPU_WINDOW:
                 self.touch()
             if self._idle() and not (self._lifecycle.changing or self.context.sandbox.temporary):
-                self._lifecycle.in_background(self._suspend_if_idle)
+                in_background(self._lifecycle.unattended(self._suspend_if_idle))
 
     async def _suspend_if_idle(self) -> None:
         if self._idle():

@@ -50,13 +50,9 @@ def _restart(sandbox: SandboxRecord) -> None:
         machine.store(sandbox)
 
 
-def main(sandbox_id: str) -> None:
+if __name__ == "__main__":
     # A replacement that dies has a watchdog too. The lock makes that one wait.
     with contextlib.suppress(FileNotFoundError):  # the sandbox was removed meanwhile
-        sandbox = store.by_id(sandbox_id)
+        sandbox = store.by_id(sys.argv[1])
         with files.locked(sandbox.folder / "restart.lock"):
             _restart(sandbox)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

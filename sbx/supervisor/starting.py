@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -26,7 +26,6 @@ from sbx.base.files import staging_folder
 from sbx.channel.mux import Stream
 from sbx.config.settings import load_settings
 from sbx.images import store as images
-from sbx.images.store import Image, guest_archive
 from sbx.policy import store as policy_store
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
@@ -37,7 +36,6 @@ from sbx.vm.lineage import DamagedError
 from sbx.vm.records import SLOTS, Hardware, Machine, disks_dir, slots_dir
 from sbx.vm.service import Context, Guest, Service
 from sbx.vm.snapshots import Snapshot
-from sbx.vm.status import MachineError
 from sbx.workspace.mount import share
 
 log = logging.getLogger(__name__)
@@ -57,11 +55,11 @@ class NoTemplateError(SbxError):
 class Template:
     """The snapshot of a guest that has only just booted. Sandboxes of one image and size share it."""
 
-    def __init__(self, image: Image, hardware: Hardware, disk: int) -> None:
+    def __init__(self, image: images.Image, hardware: Hardware, disk: int) -> None:
         self._image, self._hardware, self._disk = image, hardware, disk
         # The name holds everything that makes a template valid. Two builds of one image differ in `created`.
         shape = hashlib.sha256(msgspec.json.encode((image.manifest.created, hardware, disk))).hexdigest()[:12]
-        name = f"{image.digest}-{domain.software_key(guest_archive())}-{shape}"
+        name = f"{image.digest}-{domain.software_key(images.guest_archive())}-{shape}"
         self.folder = domain.templates_dir() / name
         self._failure_note = self.folder.with_name(f".{name}.failed")
 
@@ -167,6 +165,17 @@ async def shrink_memory(vm: Vm, guest: Guest) -> None:
         before = now
 
 
+async def _each(services: Iterable[Service], step: Callable[[Service], Awaitable[None]]) -> list[Exception]:
+    errors = []
+    for service in services:
+        try:
+            await step(service)
+        except Exception as error:
+            log.error("%s: %s", type(service).__name__, error, exc_info=not explain(error))
+            errors.append(error)
+    return errors
+
+
 class Admission:
     """Applies the current rules and grants to a frozen guest, then lets it run and connect.
 
@@ -225,7 +234,7 @@ class Admission:
                 self.reread()
             except SbxError as error:
                 errors.append(error)  # carry on, so that a revocation still takes effect
-            errors += await self._each(lambda service: service.reload())
+            errors += await _each(self.context.services, lambda service: service.reload())
         if errors:
             raise errors[0]
 
@@ -233,22 +242,10 @@ class Admission:
         self.bound = self._binding = False
         self._egress.clear()
         await self.context.cancel_tasks()
-        await self._each(lambda service: service.release(), backwards=True)
+        await _each(reversed(self.context.services), lambda service: service.release())
 
     async def stopped(self) -> None:
-        await self._each(lambda service: service.stopped(), backwards=True)
-
-    async def _each(
-        self, step: Callable[[Service], Awaitable[None]], backwards: bool = False
-    ) -> list[Exception]:
-        errors = []
-        for service in reversed(self.context.services) if backwards else self.context.services:
-            try:
-                await step(service)
-            except Exception as error:
-                log.error("%s: %s", type(service).__name__, error, exc_info=not explain(error))
-                errors.append(error)
-        return errors
+        await _each(reversed(self.context.services), lambda service: service.stopped())
 
     def accept(self, stream: Stream, header: dict[str, Any]) -> None:
         """A connection from the guest. A name and a port are all that it can ask for."""
@@ -315,7 +312,7 @@ class Starter:
         self._template: tuple[Template, Snapshot] | None = None
         self._is_set_up = False
 
-    def drop_cached(self, error: MachineError) -> bool:
+    def drop_cached(self, error: status.MachineError) -> bool:
         """After a failed start from a template or a saved set-up, store a machine that boots instead."""
         machine = Machine.of(self._sandbox)
         if self._template:
@@ -365,12 +362,12 @@ class Starter:
             start = await self._first_start(hardware, use_template and not hardware.cannot_save())
         return start or await self._boot(hardware)
 
-    def _layout(self) -> Layout:
+    def _layout(self, ram: Path | None = None) -> Layout:
         sandbox, machine = self._sandbox, self._machine
         layers = [disks_dir(sandbox) / name for name in machine.layers]
         filled = [slot.file for slot in machine.slots]
         kernel = self._image.folder / "vmlinuz"
-        return Layout(sandbox.run_dir, kernel, layers, paths.private(slots_dir(sandbox)), filled)
+        return Layout(sandbox.run_dir, kernel, layers, paths.private(slots_dir(sandbox)), filled, ram)
 
     async def _boot(self, hardware: Hardware) -> StartResult:
         self._machine.slots = disks.missing_slots(self._sandbox, [])
@@ -383,7 +380,7 @@ class Starter:
         await self._admission.prepare(adopting=False)
         try:
             async with self._vm.explaining():
-                await self._vm.prepare_restore(self._layout()._replace(ram=ram), snapshot, folder)
+                await self._vm.prepare_restore(self._layout(ram), snapshot, folder)
         except BaseException:
             await self._vm.power_off()
             raise

@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 # All but the supervisor ignore this signal.
 STOP_SIGNAL = signal.SIGWINCH
 
+# Not from the environment, which after `su` or in an old tmux describes another session.
+_BUS = Path(f"/run/user/{os.geteuid()}/bus")
 _SYSTEM_BUS = Path("/run/dbus/system_bus_socket")
+_CGROUP = Path("/proc/self/cgroup")
 _TIMEOUT = 20
 _TIME_TO_SUSPEND = 110
 _MAX_TASKS = 4096
@@ -34,13 +37,8 @@ _MAX_TASKS = 4096
 _HELPER_CPUS = 2
 
 
-def _bus() -> Path:
-    """Not from the environment, which after `su` or in an old tmux describes another session."""
-    return Path(f"/run/user/{os.geteuid()}/bus")
-
-
 def available() -> bool:
-    return _bus().exists() and _bus().with_name("systemd").exists()
+    return _BUS.exists() and _BUS.with_name("systemd").exists()
 
 
 def lingers() -> bool:
@@ -50,9 +48,7 @@ def lingers() -> bool:
 
 def name_of(sandbox: SandboxRecord) -> str | None:
     """The sandbox's unit, if this process is in it."""
-    found = re.search(
-        rf"/(sbx-{sandbox.id}-\d+\.scope)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE
-    )
+    found = re.search(rf"/(sbx-{sandbox.id}-\d+\.scope)$", _CGROUP.read_text(), re.MULTILINE)
     return found[1] if found else None
 
 
@@ -64,10 +60,9 @@ def _call(method: str, signature: str, *args: Any) -> None:
     name = "org.freedesktop.systemd1"
     manager = DBusAddress("/org/freedesktop/systemd1", bus_name=name, interface=f"{name}.Manager")
     try:
-        with open_dbus_connection(f"unix:path={_bus()}", auth_timeout=_TIMEOUT) as bus:
-            unwrap_msg(
-                bus.send_and_get_reply(new_method_call(manager, method, signature, args), timeout=_TIMEOUT)
-            )
+        with open_dbus_connection(f"unix:path={_BUS}", auth_timeout=_TIMEOUT) as bus:
+            message = new_method_call(manager, method, signature, args)
+            unwrap_msg(bus.send_and_get_reply(message, timeout=_TIMEOUT))
     except (OSError, ValueError, DBusErrorResponse) as error:
         raise SbxError(
             f"your systemd refused {method}: {error}", "`systemctl --user status` says more"
@@ -101,14 +96,12 @@ def enter(sandbox: SandboxRecord, others: list[int]) -> None:
 def limit(sandbox: SandboxRecord, cpus: int, memory: int) -> None:
     """`cpus` are the guest's, and `memory` is for the whole unit."""
     if name := name_of(sandbox):
-        limits = {
-            "MemoryMax": memory,
-            "CPUQuotaPerSecUSec": (cpus + _HELPER_CPUS) * 1_000_000,
-            "TasksMax": _MAX_TASKS,
-        }
-        _call(
-            "SetUnitProperties", "sba(sv)", name, True, [(key, ("t", value)) for key, value in limits.items()]
-        )
+        limits = [
+            ("MemoryMax", ("t", memory)),
+            ("CPUQuotaPerSecUSec", ("t", (cpus + _HELPER_CPUS) * 1_000_000)),
+            ("TasksMax", ("t", _MAX_TASKS)),
+        ]
+        _call("SetUnitProperties", "sba(sv)", name, True, limits)
 
 
 def move_out_survivors(sandbox: SandboxRecord) -> None:
@@ -119,7 +112,7 @@ def move_out_survivors(sandbox: SandboxRecord) -> None:
     if not (name := name_of(sandbox)):
         return
     with contextlib.suppress(OSError, SbxError):
-        group = Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip()
+        group = _CGROUP.read_text().rpartition("0::")[2].strip()
         members = map(int, Path(f"/sys/fs/cgroup{group}/cgroup.procs").read_text().split())
         if others := [pid for pid in members if pid != os.getpid()]:
             try:

@@ -20,7 +20,6 @@ from sbx.vm.domain import Layout, socket_path
 from sbx.vm.hypervisor import Hypervisor
 from sbx.vm.records import Hardware
 from sbx.vm.service import Guest
-from sbx.vm.snapshots import Snapshot
 from sbx.vm.status import MachineError
 
 _HIGH_WATER = 64 * 1024
@@ -198,7 +197,7 @@ class Vm:
         self._watch()
         await asyncio.to_thread(lambda: self.hypervisor.launch(hardware, layout, initramfs, incoming=False))
 
-    async def prepare_restore(self, layout: Layout, snapshot: Snapshot, folder: Path) -> None:
+    async def prepare_restore(self, layout: Layout, snapshot: snapshots.Snapshot, folder: Path) -> None:
         """Start QEMU, paused where the snapshot was taken."""
         assert snapshot.hardware
         # QEMU wants a kernel and an initramfs even now, and keeps them in memory. The guest has its own.
@@ -208,14 +207,9 @@ class Vm:
                 layout.kernel.write_bytes(kernel.read(size))
         self._watch()
         launch = functools.partial(self.hypervisor.launch, snapshot.hardware, layout, b"\0", incoming=True)
-        recorded = snapshot.digests[snapshots.MEMORY]
+        memory, recorded = folder / snapshots.MEMORY, snapshot.digests[snapshots.MEMORY]
         await asyncio.to_thread(
-            hypervisor.load_memory,
-            self.hypervisor,
-            launch,
-            folder / snapshots.MEMORY,
-            recorded,
-            bool(layout.ram),
+            hypervisor.load_memory, self.hypervisor, launch, memory, recorded, bool(layout.ram)
         )
 
     async def run(self, timeout: float) -> Guest:

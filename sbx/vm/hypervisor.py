@@ -31,7 +31,6 @@ from sbx.base import distro, files, namespaces, paths, process
 from sbx.base.arch import X86_64, Arch, native
 from sbx.base.errors import SbxError
 from sbx.base.namespaces import checked, libc
-from sbx.base.process import Process
 from sbx.vm import domain, host, status
 from sbx.vm.domain import Layout
 from sbx.vm.lineage import DamagedError, digest, unchanged
@@ -153,16 +152,6 @@ def write_jail_script(hardware: Hardware, layout: Layout) -> None:
     layout.jail.write_bytes(os.fsencode(script))
 
 
-def size_ram(hardware: Hardware, run_dir: Path, qemu: Process) -> None:
-    """Fit the tmpfs to the guest's RAM, before the guest runs. Until then it holds half of the host's."""
-    # With huge pages, the host's kernel would fill in again what the guest has given back.
-    options = f"size={hardware.memory + (2 << 20)},huge=never"
-    remount = namespaces.helper(namespaces.__name__, qemu.pid, ram_dir(run_dir), options)
-    done = process.run(remount, check=False)
-    if done.returncode:
-        raise process.failure("sizing the guest's memory", done.stderr, "`sbx doctor` checks this host")
-
-
 _CONFIG = """\
 stdio_handler = "file"
 security_driver = "none"
@@ -278,7 +267,7 @@ class Hypervisor:
         return self._domain is not None
 
     @property
-    def qemu(self) -> Process:
+    def qemu(self) -> process.Process:
         found = status.qemu_processes(self.run_dir)
         if len(found) < 2:
             raise SbxError("QEMU is not running", "sbx start")
@@ -303,7 +292,7 @@ class Hypervisor:
         layout.initramfs.write_bytes(initramfs)
         with layout.blank.open("wb") as blank:
             blank.truncate(SLOT_SIZE)
-        for stale in status.ram_dir(self.run_dir).glob("*"):
+        for stale in ram_dir(self.run_dir).glob("*"):
             shutil.rmtree(stale, ignore_errors=True)
         write_jail_script(hardware, layout)
         try:
@@ -320,7 +309,13 @@ class Hypervisor:
         for kind in ("net", "pid"):
             if os.path.samefile(f"/proc/{self.qemu.pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
                 raise SbxError("QEMU started outside its jail", "`sbx doctor` checks this host")
-        size_ram(hardware, self.run_dir, self.qemu)
+        # Fit the tmpfs to the guest's RAM, before the guest runs. Until then it holds half of the host's.
+        # With huge pages, the host's kernel would fill in again what the guest has given back.
+        options = f"size={hardware.memory + (2 << 20)},huge=never"
+        remount = namespaces.helper(namespaces.__name__, self.qemu.pid, ram_dir(self.run_dir), options)
+        done = process.run(remount, check=False)
+        if done.returncode:
+            raise process.failure("sizing the guest's memory", done.stderr, "`sbx doctor` checks this host")
 
     def command(self, name: str, /, **arguments: Any) -> Any:
         """Send a QMP command, for what libvirt has no call for."""
@@ -385,11 +380,10 @@ class Hypervisor:
 
     def write_to(self, layer: Path) -> None:
         """Make the top layer read-only, and send further writes to `layer`."""
-        node, options = f"layer-{os.urandom(6).hex()}", {"discard": "unmap", "read-only": False}
+        node = f"layer-{os.urandom(6).hex()}"
+        options = {"node-name": node, "discard": "unmap", "read-only": False}
         file = {"driver": "file", "filename": str(layer), "auto-read-only": True, "discard": "unmap"}
-        self.command(
-            "blockdev-add", driver="qcow2", file=file, backing=None, **options, **{"node-name": node}
-        )
+        self.command("blockdev-add", driver="qcow2", file=file, backing=None, **options)
         self.command("blockdev-snapshot", node=self._disk()["node-name"], overlay=node)
 
     def flatten(self, base: Path) -> None:
@@ -476,7 +470,7 @@ def _prepare_migration(machine: Hypervisor) -> Path:
     machine.command(
         "migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}]
     )
-    path = status.state_dir(machine.run_dir) / "state.sock"
+    path = state_dir(machine.run_dir) / "state.sock"
     path.unlink(missing_ok=True)
     return path
 
@@ -532,12 +526,11 @@ def load_memory(
         launching = pool.submit(launch)
         intact = pool.submit(lambda: checked or digest(path) == recorded.digest)
         try:
-            with (
-                contextlib.nullcontext()
-                if borrowed
-                else _wait_for_ram(machine, launching, path.stat().st_size) as ram
-            ):
-                devices = fill(ram, path)
+            if borrowed:
+                devices = fill(None, path)
+            else:
+                with _wait_for_ram(machine, launching, path.stat().st_size) as ram:
+                    devices = fill(ram, path)
         finally:
             launching.result()
             if not intact.result():

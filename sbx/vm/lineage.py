@@ -10,7 +10,6 @@ from blake3 import blake3
 
 from sbx.base import files, paths
 from sbx.base.errors import SbxError
-from sbx.base.files import staging_folder
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Container
 from sbx.vm import disks, snapshots
@@ -122,7 +121,7 @@ def duplicate(
     verify_digests(snapshot, source, memory_too=False)
     copy = msgspec.structs.replace(snapshot, id=snapshots.new_id(), label=label, parent=parent)
     copy.checksum = copy.expected_checksum()
-    with staging_folder(snapshots.folder_of(owner, copy.id)) as temporary:
+    with files.staging_folder(snapshots.folder_of(owner, copy.id)) as temporary:
         disks.link_all(copy.digests, [source], temporary)
         _keep_container(owner, copy, temporary)
         copy.write(temporary)
@@ -148,7 +147,7 @@ def remove(sandbox: SandboxRecord, machine: Machine, removed: Snapshot, purge: b
         return
     # The next start still needs it, so it only loses its label, and the trash gets links to its files.
     if not purge:
-        with staging_folder(_new_entry(sandbox, removed.id)) as entry:
+        with files.staging_folder(_new_entry(sandbox, removed.id)) as entry:
             disks.link_all([each.name for each in folder.glob("[!.]*")], [folder], entry)
     removed.label = None
     removed.write(folder)

@@ -8,7 +8,6 @@ import msgspec
 from sbx.base.arch import ARM64, X86_64, Arch
 from sbx.base.errors import SbxError
 from sbx.base.files import HasFolder, SandboxDocument
-from sbx.sandbox.record import SandboxRecord
 
 SLOTS = 8
 SLOT_SIZE = 4 << 30
@@ -124,7 +123,7 @@ class Machine(SandboxDocument, kw_only=True):
 
     @classmethod
     def of(cls, sandbox: HasFolder) -> Self:
-        path = sandbox.folder / cls.NAME
+        path = cls.file(sandbox)
         try:
             machine = cls.load(path)
             if machine.current and machine.stop_marker(sandbox).exists():
@@ -141,9 +140,9 @@ def disks_dir(sandbox: HasFolder) -> Path:
     return sandbox.folder / "disks"
 
 
-def slots_dir(sandbox: SandboxRecord) -> Path:
+def slots_dir(sandbox: HasFolder) -> Path:
     return sandbox.folder / "layers"
 
 
-def snapshots_dir(sandbox: SandboxRecord) -> Path:
+def snapshots_dir(sandbox: HasFolder) -> Path:
     return sandbox.folder / "snapshots"

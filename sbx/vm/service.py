@@ -173,11 +173,10 @@ class Context:
             log.error("a background task failed", exc_info=error)
 
     async def cancel_tasks(self) -> None:
-        tasks = list(self._tasks)
-        for task in tasks:
+        for task in self._tasks:
             task.cancel()
-        if tasks:
-            await asyncio.wait(tasks, timeout=5)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=5)
 
 
 def _time_zone() -> dict[str, str]:

@@ -15,7 +15,6 @@ from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
-from sbx.base import files
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.files import Document
 from sbx.base.values import checked_name
@@ -29,7 +28,7 @@ _TRASH_ENTRY = re.compile(r"([0-9]+)-(.+)")
 _SUBCOMMANDS = ("create", "ls", "rm")
 
 
-class Snapshot(files.Document, kw_only=True):
+class Snapshot(Document, kw_only=True):
     id: str
     # None for an internal snapshot, made to suspend or to fork. That is removed after use.
     label: str | None = None

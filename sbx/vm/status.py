@@ -48,7 +48,7 @@ _CAUSES = {
 }
 _LOGS_KEPT, _READ = 20, 256 << 10
 # What libvirt writes before QEMU starts. The command line is its last part.
-_PREAMBLE = re.compile(r".* \\\n[^\n]*\n", re.DOTALL)
+_PREAMBLE = re.compile(r"\A.* \\\n[^\n]*\n", re.DOTALL)
 # libvirt's own lines, a dump of registers, and what a healthy QEMU says too.
 _NOISE = re.compile(r"^\S+ \S+\+0000: |^ ?[A-Z]\w* ?=|warning:|Discarding RAM|^char device|^\s*$")
 
@@ -191,11 +191,8 @@ def where_kept(run_dir: Path, console: bytes = b"") -> str:
 
 def quote_log(run_dir: Path) -> str:
     """The end of a message with QEMU's own last words, if it had any."""
-    text = _log(run_dir)
-    preamble = _PREAMBLE.match(text)
-    lines = [
-        line for line in text[preamble.end() if preamble else 0 :].splitlines() if not _NOISE.search(line)
-    ]
+    said = _PREAMBLE.sub("", _log(run_dir))
+    lines = [line for line in said.splitlines() if not _NOISE.search(line)]
     # KVM's report is long, and begins with the cause.
     first = next((at for at, line in enumerate(lines) if line.startswith(("KVM", "error: kvm"))), -3)
     return f"; QEMU said: {one_line(' | '.join(lines[first:][:3]), 500)}" if lines else ""

@@ -39,7 +39,7 @@ def parse(text: str) -> Mount:
         rest, access = text, "rw"
     host, guest = rest, None
     if ":" in rest and not os.path.exists(os.path.expanduser(rest)):
-        host, _, guest = rest.rpartition(":/") if ":/" in rest else rest.rpartition(":")
+        host, _, guest = rest.rpartition(":/" if ":/" in rest else ":")
         if ":/" not in rest:
             raise UsageError(
                 f"{guest!r} in --mount {text} is neither an absolute path nor `ro`",

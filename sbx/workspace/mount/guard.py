@@ -35,7 +35,6 @@ from sbx.workspace.record import (
     reached_folders,
     shared_folders,
 )
-from sbx.workspace.scan import Inotify
 from sbx.workspace.secret_files import SecretFilter, named_like_a_secret, plainly_public
 from sbx.workspace.treatment import Facts, treatment
 
@@ -241,7 +240,7 @@ class ShareGuard:
         self._read_only = {each.host for each in folders if each.read_only}.difference(writable)
         whole = {root: sandbox.git == "ro" and root == sandbox.project for root in self._own}
         self.git = GitGuard(self._masks, writable, self._own, whole, self._state, self._report)
-        self._watch: Inotify | None = None
+        self._watch: scan.Inotify | None = None
         self._ignored: set[str] = set()
         self._threads: list[threading.Thread] = []
         self._working, self._queueing = threading.Lock(), threading.Lock()
@@ -251,7 +250,7 @@ class ShareGuard:
 
     def start(self, adopting: bool = False) -> None:
         """Mask secrets and protect git's files, now and until `close`."""
-        self._watch = Inotify()
+        self._watch = scan.Inotify()
         # Listen first, so that no change is missed between the first scan and the first event.
         self._start(self._listen)
         with self._working:
@@ -355,7 +354,7 @@ class ShareGuard:
             entries[:] = [entry for entry in entries if entry.path not in secrets]
         return list(secrets)
 
-    def _watch_folders(self, watch: Inotify, folders: list[str], since: float) -> None:
+    def _watch_folders(self, watch: scan.Inotify, folders: list[str], since: float) -> None:
         """Only the top of an ignored tree is watched. The periodic sweep covers the rest."""
         ignored = self._ignored_among(folders)
         tops = {folder for folder in ignored if os.path.dirname(folder) not in ignored}

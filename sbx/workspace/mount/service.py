@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 from sbx.base.errors import SbxError
 from sbx.base.process import Process
+from sbx.images import store
 from sbx.sandbox.record import Mount
 from sbx.tree.nofollow import below
 from sbx.vm import status
 from sbx.vm.records import Machine
 from sbx.vm.service import Context, Service
-from sbx.workspace import boot_settings, discovery, identity, mounts
+from sbx.workspace import boot_settings, discovery, identity, mounts, scan
 from sbx.workspace.mount import share
 from sbx.workspace.record import Finding, shared_folders
-from sbx.workspace.scan import SHORT_OF_WATCHES
 
 if TYPE_CHECKING:
     from sbx.workspace.mount.guard import ShareGuard
@@ -80,12 +80,10 @@ class WorkspaceService(Service):
             guard.on_failure = lambda: loop.call_soon_threadsafe(self._failed)
             guard.start(adopting)
             if guard.short_of_watches:
-                loop.call_soon_threadsafe(self.context.notice, SHORT_OF_WATCHES)
+                loop.call_soon_threadsafe(self.context.notice, scan.SHORT_OF_WATCHES)
         self._git = identity.for_guest(sandbox)
 
     def _start_server(self) -> Process:
-        from sbx.images import store
-
         sandbox = self.context.sandbox
         status.end_share_server(sandbox.run_dir)
         for folder in self._folders:

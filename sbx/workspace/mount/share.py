@@ -173,11 +173,9 @@ def serve(tools: Path, run_dir: Path, folders: Sequence[Mount] = ()) -> Process:
             os.pwrite(rules.fileno(), seccomp_filter(), 0)
             listener.bind(str(address))
             listener.listen()
+            command = _jail(tools, folders, info_end, "--seccomp", str(rules.fileno()))
             jail = subprocess.Popen(
-                [
-                    *_jail(tools, folders, info_end, "--seccomp", str(rules.fileno())),
-                    *_virtiofsd(listener.fileno()),
-                ],
+                [*command, *_virtiofsd(listener.fileno())],
                 cwd="/",
                 env={},
                 stdin=subprocess.DEVNULL,
