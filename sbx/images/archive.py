@@ -20,11 +20,10 @@ from typing import IO, cast
 import msgspec
 import zstandard
 
-from sbx.base import files, paths
+from sbx.base import events, files, paths
 from sbx.base.arch import Name
 from sbx.base.errors import SbxError, disk_full
 from sbx.http import transports
-from sbx.http.transports import Meter, Progress
 from sbx.images import store
 from sbx.images.store import Image, Manifest
 
@@ -143,13 +142,13 @@ class Reader:
                 f"{self._path} has the digest {self.digest}", "it is not the image that you expect"
             )
 
-    def unpack(self, folder: Path, progress: Progress) -> dict[str, Path]:
+    def unpack(self, folder: Path) -> dict[str, Path]:
         """Returns each file by its name in the image: the boot files, then the layers in order."""
         size = sum(max(entry.size, 0) for entry in self.index.files)
         if size > shutil.disk_usage(folder).free:
             raise disk_full(": the image does not fit")
         unpacked: dict[str, Path] = {}
-        meter = Meter(size, progress)
+        meter = transports.Meter(size, events.notice)
         for number, entry in enumerate(self.index.files):
             path, digest = folder / str(number), hashlib.sha256()
             with path.open("xb") as file:
@@ -176,12 +175,8 @@ class Reader:
             member = tarfile.TarInfo.frombuf(self._exactly(tarfile.BLOCKSIZE), "utf-8", "replace")
         except tarfile.TarError:
             raise self._refusal(f"{name} is missing") from None
-        if (
-            member.name != name
-            or member.type != tarfile.REGTYPE
-            or member.size not in sizes
-            or member.size < 0
-        ):
+        is_that_file = member.name == name and member.type == tarfile.REGTYPE
+        if not is_that_file or member.size not in sizes or member.size < 0:
             raise self._refusal(f"{name} is missing, or is not what the index says")
         for start in range(0, member.size, _CHUNK):
             yield self._exactly(min(_CHUNK, member.size - start))
@@ -221,17 +216,19 @@ def downloading(url: str) -> Iterator[Reader]:
             yield Reader(transports.without_password(url), stream)
 
 
-def install(reader: Reader, name: str, progress: Progress) -> Image:
+def install(reader: Reader, name: str) -> Image:
     """Check every byte, then install the image as `name`, replacing any other of that name."""
     with store.scratch_folder() as scratch:
-        unpacked = reader.unpack(scratch, progress)
+        unpacked = reader.unpack(scratch)
         own = store.default_image()
         if not own.is_complete:
             from sbx.images.build import fetch_host_files
 
-            progress("Fetching the programs that run on the host, which never come from an image's author")
+            events.notice(
+                "Fetching the programs that run on the host, which never come from an image's author"
+            )
             own = Image(paths.private(scratch / "host"))
-            fetch_host_files(own.folder, progress)
+            fetch_host_files(own.folder)
             Manifest(layers=[], created=0).save(own.folder / "image.json")
         layers = [each for each in unpacked if each not in _BOOT_FILES]
         built = min(max(reader.index.built, 1), time.time()) if reader.index.built else None

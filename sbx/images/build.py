@@ -20,8 +20,7 @@ import subprocess
 import tarfile
 import time
 import zipfile
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import parsedate_to_datetime
 from pathlib import Path, PurePosixPath
@@ -31,7 +30,7 @@ from urllib.parse import unquote, urljoin
 import httpx2
 import pysequoia
 
-from sbx.base import files, paths, process
+from sbx.base import events, files, paths, process
 from sbx.base.arch import Arch, native
 from sbx.base.errors import SbxError
 from sbx.base.values import show_size
@@ -39,7 +38,6 @@ from sbx.config.reader import Section, read_toml
 from sbx.http import transports
 from sbx.http.transports import InterruptedDownloadError, Meter, Progress, without_password
 from sbx.images import mirror, store
-from sbx.images.mirror import Mirrors
 
 _PIP_HINT = "check the network and `pip config list`, and try again"
 
@@ -121,7 +119,7 @@ class Package(NamedTuple):
         return int(self.field("Size"))
 
 
-def sources(mirrors: Mirrors, suite: str, arch: Arch) -> list[AptSource]:
+def sources(mirrors: mirror.Mirrors, suite: str, arch: Arch) -> list[AptSource]:
     found = [AptSource(mirrors.main, name, _MIRROR_HINT, arch.debian) for name in (suite, f"{suite}-updates")]
     if mirrors.security:
         found.append(AptSource(mirrors.security, f"{suite}-security", _SECURITY_HINT, arch.debian))
@@ -150,10 +148,6 @@ def _files_of(deb: bytes) -> bytes:
     return deb[at + 60 : at + 60 + int(deb[at + 48 : at + 58])]
 
 
-def _packages(source: AptSource, packed: bytes) -> list[Package]:
-    return [Package(source, text) for text in _unpack_xz(packed).decode().strip().split("\n\n") if text]
-
-
 def closure(packages: Sequence[Package], wanted: Iterable[str]) -> list[Package]:
     """The essential packages, those wanted, and what they depend on. It is enough to get apt running."""
     by_name = {each.text[len("Package: ") : each.text.index("\n")]: each for each in packages}
@@ -178,7 +172,8 @@ class AptRepository:
         releases = {each: self._get(each, f"dists/{each.suite}/InRelease") for each in sources}
         indexes = {each: self._index(each, releases[each]) for each in sources}
         try:
-            self.packages = {each: _packages(each, indexes[each]) for each in sources}
+            texts = {each: _unpack_xz(indexes[each]).decode().strip().split("\n\n") for each in sources}
+            self.packages = {each: [Package(each, text) for text in texts[each] if text] for each in sources}
             certificates = self._certificates(keys)
         except (lzma.LZMAError, ValueError, LookupError, RuntimeError, tarfile.TarError):
             raise _untrusted(sources[0], "its index or its keyring is damaged") from None
@@ -230,7 +225,7 @@ class AptRepository:
         """Packages left by an interrupted build are verified and reused."""
         meter = Meter(sum(each.size for each in packages), progress)
 
-        def fetch_one(package: Package) -> None:
+        def fetch_one(package: Package) -> int:
             path, digest = self.path(package), package.field("SHA256")
             if not path.exists() or hashlib.sha256(path.read_bytes()).hexdigest() != digest:
                 data = self._get(package.source, package.field("Filename"), package.size)
@@ -238,10 +233,11 @@ class AptRepository:
                     raise _untrusted(package.source, f"{path.name} does not match its signed digest")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(data)
-            meter.add(package.size)
+            return package.size
 
         with ThreadPoolExecutor(6) as pool:
-            list(pool.map(fetch_one, packages))
+            for size in pool.map(fetch_one, packages):
+                meter.add(size)  # in this thread, since a worker's events reach nobody
 
     def unpack(self, packages: Sequence[Package], root: Path) -> None:
         """Only their files: no package script runs."""
@@ -307,12 +303,10 @@ class BaseImageSpec(Section):
 class _Builder:
     """Creating one verifies the package indexes and sets up a working apt."""
 
-    def __init__(
-        self, recipe: BaseImageSpec, arch: Arch, repository: AptRepository, work: Path, progress: Progress
-    ) -> None:
+    def __init__(self, recipe: BaseImageSpec, arch: Arch, repository: AptRepository, work: Path) -> None:
         # For a foreign image, whose programs qemu-user runs.
         self._environment = _ENVIRONMENT | ({"QEMU_CPU": arch.emulated_cpu} if arch.emulated_cpu else {})
-        self.recipe, self.repository, self.work, self.progress = recipe, repository, work, progress
+        self.recipe, self.repository, self.work = recipe, repository, work
         seed = closure(repository.packages[repository.sources[0]], ["apt", "fakeroot"])
         repository.fetch(seed, lambda _: None)
         repository.unpack(seed, work / "seed")
@@ -322,30 +316,27 @@ class _Builder:
 
     def resolve(self, wanted: Sequence[str]) -> list[Package]:
         """All that apt would install on an empty system."""
-        plan: list[str] = []
-        self.run(self.work / "seed", ["apt-get", "install", "--yes", "--print-uris", *wanted], plan.append)
+        plan = self.run(self.work / "seed", ["apt-get", "install", "--yes", "--print-uris", *wanted])
         found = filter(None, (re.match(r"'file:/run/packages/(\S+)'", line) for line in plan))
         return [self.repository.by_file[unquote(each[1])] for each in found]
 
     def fetch(self, step: str, packages: list[Package]) -> None:
         packages = list(dict.fromkeys(packages))
         size = show_size(sum(each.size for each in packages))
-        self.progress(f"{step} Downloading {len(packages)} packages ({size})")
-        self.repository.fetch(packages, self.progress)
+        events.notice(f"{step} Downloading {len(packages)} packages ({size})")
+        self.repository.fetch(packages, events.notice)
 
     def write_host_files(self, tools: list[Package], clients: list[Package], target: Path) -> None:
         """registries.json stays on this host, so it can name the mirrors."""
         self.repository.unpack(tools, target / "tools")
         self.repository.unpack(clients, self.work / "clients")
-        said: list[str] = []
-        self.run(self.work / "clients", ["python3", "/run/build/registries.py"], said.append)
+        said = self.run(self.work / "clients", ["python3", "/run/build/registries.py"])
         found: dict[str, list[str]] = json.loads(said[-1])
-        found["apt"] = [
-            *dict.fromkeys(transports.without_password(each.url) for each in self.repository.sources)
-        ]
+        found["apt"] = list(dict.fromkeys(without_password(each.url) for each in self.repository.sources))
         (target / "registries.json").write_text(json.dumps(found), encoding="utf-8")
 
-    def run(self, root: Path, argv: Sequence[str], on_line: Callable[[str], None] = lambda _: None) -> None:
+    def run(self, root: Path, argv: Sequence[str], on_line: Progress = lambda _: None) -> list[str]:
+        """Returns the lines of its output."""
         jail: list[str | Path] = [process.find_program("bwrap"), "--unshare-all", "--unshare-user"]
         jail += ["--uid", "0", "--gid", "0", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
         jail += ["--hostname", "sbx", "--bind", root, "/"]
@@ -354,7 +345,7 @@ class _Builder:
         jail += ["--ro-bind", paths.shipped("images") / "build", "/run/build"]
         jail += ["--ro-bind", self.repository.folder, "/run/packages"]
         jail += ["--bind", paths.private(self.work / "out"), "/run/out", "--"]
-        log, last = paths.log_dir() / "image-build.log", deque[str](maxlen=3)
+        log, lines = paths.log_dir() / "image-build.log", []
         with (
             log.open("w", encoding="utf-8") as written,
             subprocess.Popen(
@@ -370,57 +361,57 @@ class _Builder:
             ) as child,
         ):
             assert child.stdout
-            full = ""
             try:
                 for line in child.stdout:
                     written.write(line)
-                    last.append(line)
-                    full = line if "No space left on device" in line else full
+                    lines.append(line)
                     on_line(line)
             except BaseException:
                 child.kill()
                 raise
         if child.returncode:
-            said = full or "".join(last)
+            full = [line for line in lines if "No space left on device" in line]
+            said = "".join(full[-1:] or lines[-3:])
             hint = _FOREIGN_HINT if "Exec format error" in said else f"see {log}"
             raise process.failure("building the image", said.encode(), hint)
+        return lines
 
 
 @contextlib.contextmanager
-def _building(target: Path, arch: Arch, step: str, progress: Progress) -> Iterator[_Builder]:
+def _building(target: Path, arch: Arch, step: str) -> Iterator[_Builder]:
     recipe = read_toml(paths.shipped("images") / "default.toml", BaseImageSpec)
     mirrors = mirror.require()
-    progress(f"{step} Checking Debian's signatures at {transports.without_password(mirrors.main)}")
+    events.notice(f"{step} Checking Debian's signatures at {without_password(mirrors.main)}")
     if not mirrors.security:
-        progress("      No mirror of security updates is set, so they are left out")
+        events.notice("      No mirror of security updates is set, so they are left out")
     # Downloads are kept after an interruption. `sbx prune` finds them by this name.
     cache = paths.private(paths.cache_dir() / "images")
     downloads, work = cache / ".packages.draft", paths.private(target / "work")
     waiting = "Waiting for another sbx to fetch Debian's packages"
     with (
-        files.locked(cache / "packages.lock", lambda: progress(waiting)),
+        files.locked(cache / "packages.lock", lambda: events.notice(waiting)),
         transports.download_client() as http,
     ):
         paths.private(downloads).touch()
         repository = AptRepository(http, downloads, sources(mirrors, recipe.suite, arch), recipe.keys)
-        yield _Builder(recipe, arch, repository, work, progress)
+        yield _Builder(recipe, arch, repository, work)
         shutil.rmtree(downloads)
     shutil.rmtree(work)
 
 
-def fetch_host_files(target: Path, progress: Progress) -> None:
+def fetch_host_files(target: Path) -> None:
     """Fill `target` with what somebody else's image must not bring: the host tools and registries.json."""
-    with _building(target, native(), "[1/2]", progress) as builder:
+    with _building(target, native(), "[1/2]") as builder:
         tools, clients = map(builder.resolve, (builder.recipe.host_tools, builder.recipe.clients))
         builder.fetch("[2/2]", [*tools, *clients])
         builder.write_host_files(tools, clients, target)
 
 
-def build(target: Path, disk: str, arch: Arch, progress: Progress, pip_mirror: str) -> None:
+def build(target: Path, disk: str, arch: Arch, pip_mirror: str) -> None:
     """Fill `target` with the root disk, the kernel, boot.cpio, registries.json and the host tools."""
     if arch != native():
-        fetch_host_files(target, progress)
-    with _building(target, arch, "[1/4]", progress) as builder:
+        fetch_host_files(target)
+    with _building(target, arch, "[1/4]") as builder:
         recipe, repository, root = builder.recipe, builder.repository, builder.work / "root"
         wanted = ["?priority(required)", f"linux-image-cloud-{arch.debian}", *recipe.packages]
         for_host = (recipe.host_tools, recipe.clients) if arch == native() else ()
@@ -431,32 +422,31 @@ def build(target: Path, disk: str, arch: Arch, progress: Progress, pip_mirror: s
         registries = json.loads((target / "registries.json").read_bytes())
         indexes = list(filter(None, [pip_mirror, registries["pip"][0]]))
 
-        progress("[3/4] Installing Debian, Docker and the development tools")
+        events.notice("[3/4] Installing Debian, Docker and the development tools")
         repository.unpack(base, root)
-        (repository.folder / "base").write_text(
-            "".join(f"/run/packages/{each.field('Filename')}\n" for each in base)
-        )
+        listed = "".join(f"/run/packages/{each.field('Filename')}\n" for each in base)
+        (repository.folder / "base").write_text(listed)
         for wheel in recipe.wheels[arch.name]:
             unpack_programs(wheel, indexes, root / "usr/local/bin")
         raw = builder.work / "out/root.raw"
         with raw.open("wb") as file:
             file.truncate(BASE_SIZE)
-        builder.run(root, ["sh", "/run/build/install.sh", *wanted], _install_progress(progress))
+        builder.run(root, ["sh", "/run/build/install.sh", *wanted], _install_progress())
         _take_boot_files(root, target, recipe.boot_modules)
         shutil.rmtree(root)
         process.run(["qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, target / disk])
 
 
-def _install_progress(progress: Progress) -> Callable[[str], None]:
+def _install_progress() -> Progress:
     reported = 0
 
     def on_line(line: str) -> None:
         nonlocal reported
         if line == "disk:\n":
-            progress("[4/4] Writing the disk")
+            events.notice("[4/4] Writing the disk")
         elif (found := re.match(r"pmstatus:[^:]+:(\d+)", line)) and int(found[1]) >= reported + 10:
             reported = int(found[1])
-            progress(f"      {reported}%")
+            events.notice(f"      {reported}%")
 
     return on_line
 
@@ -470,9 +460,7 @@ def _take_boot_files(root: Path, target: Path, modules: list[str]) -> None:
         raise SbxError(f"the new image has no file like {pattern}", "upgrade sbx: Debian has changed")
 
     (target / "vmlinuz").write_bytes(content("boot/vmlinuz-*"))
-    early = {
-        f"modules/{n}-{name}.ko": content(f"usr/lib/modules/**/{name}.ko*") for n, name in enumerate(modules)
-    }
-    (target / "boot.cpio").write_bytes(
-        store.cpio_archive(early | {"bin/busybox": content("usr/bin/busybox")})
-    )
+    early = {"bin/busybox": content("usr/bin/busybox")}
+    for number, name in enumerate(modules):
+        early[f"modules/{number}-{name}.ko"] = content(f"usr/lib/modules/**/{name}.ko*")
+    (target / "boot.cpio").write_bytes(store.cpio_archive(early))

@@ -1,7 +1,7 @@
 """Building and sharing the images that sandboxes start from."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import msgspec
 
@@ -22,10 +22,6 @@ from sbx.vm import disks, host
 from sbx.vm.calls import seal_disk
 from sbx.vm.records import disks_dir
 from sbx.workspace.guest_commands import install_packages, run_shown
-
-if TYPE_CHECKING:
-    from sbx.images.archive import Reader
-
 
 # These caches name the builder's mirrors, and a deleted file could still be read from the disk.
 _FORGET_MIRRORS = """
@@ -85,7 +81,7 @@ def list_all() -> list[ImageInfo]:
 @forwarded("images.build_default", machine_only="Managing images")
 def build_default() -> str:
     """Returns its digest. It is built only if it is missing."""
-    return machine.find_or_build_image(DEFAULT).digest
+    return store.ensure_default(machine.build_default_image).digest
 
 
 @forwarded("images.update", machine_only="Managing images")
@@ -96,7 +92,7 @@ def update() -> str:
             "the default image was pulled, so sbx does not build it",
             "pull a newer one with --force, or `sbx image rm default` to build your own",
         )
-    return store.ensure_default(events.notice, machine.build_default_image, anew=True).digest
+    return store.ensure_default(machine.build_default_image, anew=True).digest
 
 
 def read_recipe(path: Path) -> ImageRecipe:
@@ -169,38 +165,35 @@ def export(image: str, path: Path, *, force: bool = False) -> str:
 def import_file(
     path: Path, image: str | None = None, *, digest: str | None = None, force: bool = False
 ) -> Imported:
-    from sbx.images import archive
-
-    with archive.reading(path) as reader:
-        if digest is not None:
-            reader.check_digest(digest)
-        # Nothing vouches for the name in a file without a digest, so it cannot make itself the default.
-        own_name = reader.index.name
-        return _install(reader, image or (own_name if digest else check_name(own_name)), force)
+    return _install(Path(path), image, digest, force)
 
 
 @forwarded("images.pull", machine_only="Managing images")
 def pull(url: str, digest: str, image: str | None = None, *, force: bool = False) -> Imported:
+    return _install(url, image, digest or "", force)
+
+
+def _install(source: Path | str, image: str | None, digest: str | None, force: bool) -> Imported:
+    """From a file or a URL. Only a digest of None goes unchecked."""
     from sbx.images import archive
 
-    with archive.downloading(url) as reader:
-        reader.check_digest(digest)
-        return _install(reader, image or reader.index.name, force)
-
-
-def _install(reader: "Reader", image: str, force: bool) -> Imported:
-    from sbx.images import archive
-
-    if reader.index.arch != (wanted := guest_arch().name):
-        raise SbxError(
-            f"the image is for {reader.index.arch}, and guests here are {wanted}", f"get one for {wanted}"
-        )
-    has_default = store.default_image().is_complete
-    taken = has_default if image == DEFAULT else checked_name(image, "image") in store.named()
-    if taken and not force:
-        raise AlreadyExistsError(f'there is already an image "{image}"', "give another name, or pass --force")
-    if not has_default:
-        host.check_builder()
-    events.notice(f'Reading and checking the image "{image}"')
-    archive.install(reader, image, events.notice)
+    with archive.reading(source) if isinstance(source, Path) else archive.downloading(source) as reader:
+        if digest is not None:
+            reader.check_digest(digest)
+        # Nothing vouches for the name in a file without a digest, so it cannot make itself the default.
+        image = image or (reader.index.name if digest else check_name(reader.index.name))
+        if reader.index.arch != (wanted := guest_arch().name):
+            raise SbxError(
+                f"the image is for {reader.index.arch}, and guests here are {wanted}", f"get one for {wanted}"
+            )
+        has_default = store.default_image().is_complete
+        taken = has_default if image == DEFAULT else checked_name(image, "image") in store.named()
+        if taken and not force:
+            raise AlreadyExistsError(
+                f'there is already an image "{image}"', "give another name, or pass --force"
+            )
+        if not has_default:
+            host.check_builder()
+        events.notice(f'Reading and checking the image "{image}"')
+        archive.install(reader, image)
     return Imported(image, reader.digest)

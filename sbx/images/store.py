@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from sbx.base import files, paths
+from sbx.base import events, files, paths
 from sbx.base.arch import BY_NAME, Arch, Name
 from sbx.base.errors import SbxError
 from sbx.base.values import checked_name
@@ -168,16 +168,13 @@ def default_image() -> Image:
         return Image(cached_dir() / recipe_digest())
 
 
-def ensure_default(
-    progress: Callable[[str], None], build: Callable[[Path, str], None], anew: bool = False
-) -> Image:
+def ensure_default(build: Callable[[Path, str], None], anew: bool = False) -> Image:
     """`build` fills a folder, given its disk's name. One process at a time does that."""
     image = default_image()
     if image.is_complete and not anew:
         return image
-    with files.locked(
-        cached_dir() / "build.lock", lambda: progress("Waiting for another sbx to build the image")
-    ):
+    waiting = "Waiting for another sbx to build the image"
+    with files.locked(cached_dir() / "build.lock", lambda: events.notice(waiting)):
         if (latest := default_image()).is_complete and (latest != image or not anew):
             return latest
         for left in cached_dir().glob(f".{'?' * 24}.draft"):

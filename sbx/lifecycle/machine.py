@@ -54,29 +54,26 @@ def _within(what: str, size: int, least: int, most: int) -> int:
     return size >> 21 << 21  # whole huge pages
 
 
-def find_or_build_image(name: str) -> images.Image:
-    """Only the default one is built if it is missing."""
-    if name == images.DEFAULT:
-        return images.ensure_default(events.notice, build_default_image)
-    image = images.Image(images.name_link(name).resolve())
-    if not image.is_complete:
-        raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
-    return image
-
-
 def build_default_image(target: Path, disk: str) -> None:
     from sbx.images.build import build
     from sbx.policy import package_hosts
 
     host.check_builder()
     events.notice("Building the guest image. This takes a few minutes, and sandboxes then share it.")
-    build(target, disk, guest_arch(), events.notice, package_hosts.of_host(store.project_root()).pip_index)
+    build(target, disk, guest_arch(), package_hosts.of_host(store.project_root()).pip_index)
 
 
 def ensure_image(name: str) -> images.Image:
+    """Only the default one is built if it is missing."""
     host.check_programs(guest_arch())
     host.choose_accel(load_settings().accel, guest_arch())
-    check_arch(image := find_or_build_image(name), f'the image "{name}"')
+    if name == images.DEFAULT:
+        image = images.ensure_default(build_default_image)
+    else:
+        image = images.Image(images.name_link(name).resolve())
+        if not image.is_complete:
+            raise SbxError(f'there is no image "{name}"', "`sbx image ls` lists them")
+    check_arch(image, f'the image "{name}"')
     return image
 
 

@@ -144,7 +144,7 @@ def test_a_pull_needs_a_digest_and_a_web_address(published):
 def test_an_image_pulled_as_the_default_needs_no_build_and_brings_no_host_program(
     published, base, monkeypatch
 ):
-    def fetch_host_files(folder, _):
+    def fetch_host_files(folder):
         (folder / "tools/usr/libexec").mkdir(parents=True)
         (folder / "tools/usr/libexec/virtiofsd").write_text("from Debian")
 
@@ -153,7 +153,7 @@ def test_an_image_pulled_as_the_default_needs_no_build_and_brings_no_host_progra
     cli("image", "rm", "default")
     monkeypatch.setattr(build, "fetch_host_files", fetch_host_files)
     cli("image", "pull", f"{url}/rust", "default", "--digest", digest)
-    image = store.ensure_default(pytest.fail, pytest.fail)
+    image = store.ensure_default(pytest.fail)
     assert image.manifest.description == "with cargo"
     assert (image.tools / "usr/libexec/virtiofsd").read_text() == "from Debian"
     cli("image", "rm", "default")

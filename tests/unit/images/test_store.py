@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from sbx.base import paths
+from sbx.base import events, paths
 from sbx.images import store
 from sbx.images.store import guest_archive
 from tests.support.inline import cli, stopped_sandbox
@@ -29,7 +29,7 @@ def test_an_interrupted_build_leaves_nothing(folders):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        store.ensure_default(print, interrupted)
+        store.ensure_default(interrupted)
     assert [each.name for each in store.cached_dir().iterdir()] == ["build.lock"]
 
 
@@ -42,7 +42,8 @@ def test_two_at_once_build_once(folders, anew):
         fill(*args)
 
     def ensure():
-        store.ensure_default(lambda said: "Waiting" in said and waiting.set(), slow, anew)
+        with events.listening(lambda event: "Waiting" in event.text and waiting.set()):
+            store.ensure_default(slow, anew)
 
     other = threading.Thread(target=ensure)
     other.start()
@@ -53,7 +54,7 @@ def test_two_at_once_build_once(folders, anew):
 
 def test_a_wiped_cache_loses_no_custom_image_and_none_of_a_sandbox(folders):
     sandbox = stopped_sandbox()
-    store.pin(default := store.ensure_default(print, fill), sandbox)
+    store.pin(default := store.ensure_default(fill), sandbox)
     custom_image("rust", default)
     shutil.rmtree(paths.cache_dir())
     cli("prune")
@@ -72,7 +73,7 @@ def test_a_custom_image_that_an_earlier_release_kept_in_the_cache_moves_out(fold
 
 
 def test_a_removed_image_stays_for_the_sandbox_that_uses_it(folders):
-    image = custom_image("rust", store.ensure_default(print, fill))
+    image = custom_image("rust", store.ensure_default(fill))
     store.pin(image, stopped_sandbox())
     cli("image", "rm", "rust")
     cli("prune")
@@ -81,9 +82,9 @@ def test_a_removed_image_stays_for_the_sandbox_that_uses_it(folders):
 
 def test_new_sandboxes_get_an_updated_image_while_an_old_one_is_pinned(folders):
     old, new = stopped_sandbox("old"), stopped_sandbox("new")
-    store.pin(store.ensure_default(print, fill), old)
-    updated = store.ensure_default(print, fill, anew=True)
-    store.pin(store.ensure_default(print, pytest.fail), new)
+    store.pin(store.ensure_default(fill), old)
+    updated = store.ensure_default(fill, anew=True)
+    store.pin(store.ensure_default(pytest.fail), new)
     assert store.of(new).digest == updated.digest != store.of(old).digest
     assert store.of(new).manifest.layers != store.of(old).manifest.layers
 
@@ -92,19 +93,19 @@ def test_ls_says_when_a_kernel_is_old_even_in_a_new_custom_image(folders, monkey
     then = time.time() - 45.5 * 86400
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: then)
-        default = store.ensure_default(print, fill)
+        default = store.ensure_default(fill)
     store.pin(default, stopped_sandbox("plain"))
     store.pin(custom_image("rust", default), stopped_sandbox("custom", image="rust"))
     said = cli("ls").err
     assert '"plain" are 45 days old: `sbx image update`, then `sbx upgrade plain`' in said
     assert '"custom" are 45 days old: `sbx image update`, then `sbx image build rust`, then' in said
-    store.pin(store.ensure_default(print, fill, anew=True), stopped_sandbox("fresh"))
+    store.pin(store.ensure_default(fill, anew=True), stopped_sandbox("fresh"))
     outdated = {each["name"]: each["outdated"] for each in cli("ls", "--json").json}
     assert outdated["plain"].endswith("old: `sbx upgrade plain`") and outdated["fresh"] is None
 
 
 def test_a_disk_gets_the_kernel_of_the_image_that_it_is_built_on(folders):
-    sandbox, default = stopped_sandbox(), store.ensure_default(print, fill)
+    sandbox, default = stopped_sandbox(), store.ensure_default(fill)
     rust = custom_image("rust", default)
     store.pin(default, sandbox)
     store.pin_beside(default, "default", sandbox)
