@@ -204,7 +204,8 @@ class AgentStep(Step):
         agents = records.prepared(parent)
         with records.SandboxAgents.editing(child) as stored:
             stored.agents = agents
-        logins.pass_on_guest_logins(parent, child)
+        if (pinned := logins.GuestLogins.of(parent)).digests:
+            pinned.store(child)
         for name, prepared in agents.items():
             # A key that was taken away from the parent does not come back in its copy.
             key = prepared.key if prepared.key and grants.placeholder(parent, prepared.key) else None

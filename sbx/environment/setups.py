@@ -43,12 +43,6 @@ class Products(files.Document):
     paths: list[str] = []
 
 
-def _has_products(folder: Path, project: str) -> bool:
-    """After a `git clean`, say, only a new set-up brings them back."""
-    products = Products.load_or_new(folder / Products.NAME)
-    return all(os.path.lexists(f"{project}/{each}") for each in products.paths)
-
-
 def set_ups_dir() -> Path:
     """By project, and then by the digest of their inputs."""
     return paths.cache_dir() / "set-ups"
@@ -98,8 +92,9 @@ class WarmStep(Step):
         if not _is_fresh(folder):
             return
         try:
-            if not _has_products(folder, sandbox.project):
-                return
+            products = Products.load_or_new(folder / Products.NAME)
+            if not all(os.path.lexists(f"{sandbox.project}/{each}") for each in products.paths):
+                return  # after a `git clean`, say, only a new set-up brings them back
             # Its running programs have loaded that CA, as a fork's have.
             files.write_atomic(authority_path(sandbox), (folder / _AUTHORITY).read_bytes())
             replace_state(sandbox, folder)

@@ -29,6 +29,7 @@ from sbx.sandbox.setup import Booted, Container, GuestHooks, Report, Source, run
 from sbx.sandbox.step import Builder, Change, Step
 from sbx.tree import nofollow
 from sbx.workspace.guest_commands import install_packages, run_shown, shown_output
+from sbx.workspace.secret_files import named_like_a_secret
 
 _TOOL = "devcontainer"
 _LOCK = "setup.lock"
@@ -109,9 +110,8 @@ class ContainerStep(Step):
             one_line(f"Programs run in a container from {stored.source.name}, in {stored.built.folder}.")
         ]
         if ports := list(map(str, unpublished_ports(sandbox))):
-            lines.append(
-                f"It asks for port {some(ports)}. `sbx port publish {' '.join(ports[:5])}` opens that."
-            )
+            command = f"sbx port publish {' '.join(ports[:5])}"
+            lines.append(f"It asks for port {some(ports)}. `{command}` opens that.")
         return lines
 
 
@@ -126,34 +126,26 @@ def build(sandbox: SandboxRecord, timeout: float | None) -> None:
     stored = Container.of(sandbox)
     if not stored.source or stored.built:
         return
-    from sbx.environment import service as environment_service
+    from sbx.environment.service import CODE, bring_up_command, last_line
 
     source, inputs = stored.source, devcontainer.container_inputs(sandbox.project, stored.source)
     events.notice(f"Building the container from {one_line(source.name)}")
     if source.kind == "archive":
         _load(sandbox, source.name, timeout)
-    argv = environment_service.bring_up_command(sandbox, source, rebuild=True)
+    argv = bring_up_command(sandbox, source, rebuild=True)
     with shown_output() as shown:
         done = run_in_guest(
-            sandbox,
-            argv,
-            user="root",
-            cwd=environment_service.CODE,
-            stderr=shown,
-            timeout=timeout,
-            helper="container",
+            sandbox, argv, user="root", cwd=CODE, stderr=shown, timeout=timeout, helper="container"
         )
     try:
         report = msgspec.json.decode(done.stdout, type=Report)
     except msgspec.DecodeError:
-        why = environment_service.last_line(done.stderr)
+        why = last_line(done.stderr)
         raise _env_file_failure(sandbox, done.stderr) or _failure(source, why, done.stderr) from None
     Container(source=source, built=report, inputs=inputs).store(sandbox)
 
 
 def _env_file_failure(sandbox: SandboxRecord, said: bytes) -> SbxError | None:
-    from sbx.workspace.secret_files import named_like_a_secret
-
     if not (found := _NO_ENV_FILE.search(said.decode(errors="replace"))):
         return None
     path = os.path.normpath(os.path.join(sandbox.guest_root, found[found.lastindex or 0]))

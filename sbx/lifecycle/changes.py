@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from sbx.agents import profile, records
 from sbx.agents.install import attach_layer
 from sbx.audit import log
-from sbx.audit.log import note
 from sbx.base import events, files
 from sbx.base.errors import ConfirmationNeededError, SbxError
 from sbx.base.process import Completed, failure
@@ -54,12 +53,6 @@ def rename(sandbox: SandboxRecord, name: str) -> None:
         step.listed(record)
 
 
-def relocate(sandbox: SandboxRecord, project: str) -> None:
-    with store.changing(sandbox) as sandbox:
-        if project != sandbox.project or _is_replaced(sandbox):
-            _move(sandbox, project)
-
-
 def _is_replaced(sandbox: SandboxRecord) -> bool:
     """Whether something other than a synced or mounted project is at its path."""
     if sandbox.workspace == "mount":
@@ -85,9 +78,11 @@ def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:
         files.share(old, own_files.place(project))
 
 
-def _move(sandbox: SandboxRecord, project: str) -> None:
-    """The record changes last, so that an interrupted call can be repeated."""
+def relocate(sandbox: SandboxRecord, project: str) -> None:
+    """Call it under the sandbox's lock. The record changes last, so an interrupted call can be repeated."""
     old = sandbox.project
+    if project == old and not _is_replaced(sandbox):
+        return
 
     def moved(path: str) -> str:
         return project + path.removeprefix(old) if Path(path).is_relative_to(old) else path
@@ -136,9 +131,8 @@ def _check_move(sandbox: SandboxRecord, project: str) -> None:
     # In the same place, the user can only mean that what is there now is the project.
     for repository in Workspace.of(sandbox).repositories[:1] if project != sandbox.project else ():
         git_dir = git.locate(project)
-        if not git_dir or (
-            repository.start and not git.Git(git_dir, project).resolve(f"{repository.start}^{{commit}}")
-        ):
+        start = repository.start and f"{repository.start}^{{commit}}"
+        if not git_dir or (start and not git.Git(git_dir, project).resolve(start)):
             raise SbxError(
                 f'{project} is not the repository that "{sandbox.name}" was made from',
                 "run this in the project's new place",
@@ -269,5 +263,5 @@ def _change_image(sandbox: SandboxRecord, name: str, image: images.Image, before
         images.pin(images.of(new), sandbox)
         with store.editing(sandbox) as record:
             record.image = name
-    note(sandbox, "lifecycle", event="upgrade", image=image.digest, snapshot=before.id)
+    log.note(sandbox, "lifecycle", event="upgrade", image=image.digest, snapshot=before.id)
     events.notice(f'"{sandbox.name}" is on the new image, with its home, workspace and Docker data.')

@@ -172,7 +172,8 @@ def relocate(name: str) -> None:
     """Follow a project that was moved to the current folder. Unless it is a clone, it is stopped first."""
     from sbx.lifecycle import changes
 
-    changes.relocate(store.require(name), str(store.project_root()))
+    with store.changing(store.require(name)) as sandbox:
+        changes.relocate(sandbox, str(store.project_root()))
 
 
 @forwarded("lifecycle.suspend", cluster="power")

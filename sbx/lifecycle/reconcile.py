@@ -138,9 +138,8 @@ def _create(change: Change) -> None:
             step.check(change)
         for step in STEPS:
             step.apply(change)
-        note(
-            sandbox, "lifecycle", event="create", workspace=sandbox.workspace, image=images.of(sandbox).digest
-        )
+        image = images.of(sandbox).digest
+        note(sandbox, "lifecycle", event="create", workspace=sandbox.workspace, image=image)
     sandbox.created = time.time()
     store.replace(sandbox)
 
@@ -173,26 +172,25 @@ def update(change: Change) -> None:
             client.reload(change.sandbox)
 
 
+def _reconcile_or_remove(sandbox: SandboxRecord, spec: Spec, back_to: list[tuple[str, bytes]]) -> Change:
+    try:
+        return reconcile(sandbox, spec)
+    except BaseException:
+        if sandbox.created is None and not set_up_began(sandbox):
+            removal.remove(_latest(sandbox), back_to, purge=True)
+        raise
+
+
 def ensure(name: str | None, spec: Spec) -> Change:
     """Reconcile the named sandbox, or else this project's. Of many callers at once, one creates it."""
     with _claim(name) as (sandbox, earlier_files):
-        try:
-            return reconcile(sandbox, spec)
-        except BaseException:
-            if sandbox.created is None and not set_up_began(sandbox):
-                removal.remove(_latest(sandbox), back_to=earlier_files, purge=True)
-            raise
+        return _reconcile_or_remove(sandbox, spec, earlier_files)
 
 
 def create(spec: Spec, name: str, exact: bool) -> Change:
     """A new sandbox, which is never the one that commands in its project act on by default."""
     with _reserve_new(name, exact, temporary=False) as sandbox:
-        try:
-            return reconcile(sandbox, spec)
-        except BaseException:
-            if not set_up_began(sandbox):
-                removal.remove(_latest(sandbox), purge=True)
-            raise
+        return _reconcile_or_remove(sandbox, spec, [])
 
 
 @contextlib.contextmanager

@@ -14,12 +14,10 @@ from sbx.lifecycle.steps import STEPS
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import for_clients
-from sbx.sandbox.store import Trashed
 from sbx.vm import snapshots, status
 from sbx.vm.calls import force_stop
-from sbx.vm.snapshots import TrashedSnapshot
 
-Entry = Trashed | TrashedSnapshot
+Entry = store.Trashed | snapshots.TrashedSnapshot
 
 
 def unsaved_work(sandbox: SandboxRecord) -> str | None:
@@ -73,7 +71,7 @@ def remove(
     shutil.rmtree(doomed, ignore_errors=True)
 
 
-def matching_in_trash(name: str | None) -> list[Trashed]:
+def matching_in_trash(name: str | None) -> list[store.Trashed]:
     """Those of that name or id, or else of this project. The newest first."""
     root = str(store.project_root()) if name is None else None
     return [each for each in store.in_trash() if name in (each.name, each.id) or each.project == root]
@@ -109,7 +107,7 @@ def purge(entry: Entry, reason: str) -> None:
         except FileNotFoundError:
             return
         with contextlib.suppress(SbxError, OSError):  # a full disk must not prevent its own remedy
-            if isinstance(entry, TrashedSnapshot):
+            if isinstance(entry, snapshots.TrashedSnapshot):
                 label = entry.removal.label
                 note(entry.sandbox, "lifecycle", event="purge-snapshot", label=label, reason=reason)
             else:

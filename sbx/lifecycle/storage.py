@@ -1,9 +1,10 @@
 """The disk space that sbx uses: showing it, pruning what nothing needs, and the trash."""
 
 import contextlib
+import itertools
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -14,10 +15,8 @@ from sbx.base.errors import SbxError
 from sbx.config.settings import load_settings
 from sbx.environment import setups
 from sbx.images import store as images
-from sbx.images.store import guest_archive
 from sbx.lifecycle import reconcile, removal
 from sbx.sandbox import store
-from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
 from sbx.vm import domain, host, snapshots
 from sbx.vm.records import snapshots_dir
@@ -75,7 +74,8 @@ def prune(older_than: float = 0, *, dry_run: bool = False, purge: bool = False) 
         removed.append(Space(kind, name, files.own_size([path])))
         return not dry_run
 
-    for sandbox in _abandoned():
+    abandoned = filter(reconcile.is_abandoned, store.scan()[0])
+    for sandbox in itertools.chain(abandoned, map(store.unreadable_in_trash, store.without_record())):
         if is_due("sandbox", sandbox.name, sandbox.folder):
             removal.remove(sandbox, purge=purge or sandbox.skips_trash)
     with images.pin_lock():
@@ -107,18 +107,11 @@ class TrashedInfo(msgspec.Struct):
 @forwarded("storage.list_trash", cluster="list_trash")
 def list_trash() -> list[TrashedInfo]:
     """The newest first."""
-    keep = load_settings().trash.keep
-    return [
-        TrashedInfo(
-            each.id,
-            each.name,
-            each.project,
-            at := each.removed / 1e9,
-            at + keep,
-            files.own_size([each.folder]),
-        )
-        for each in store.in_trash()
-    ]
+    keep, found = load_settings().trash.keep, []
+    for each in store.in_trash():
+        removed, size = each.removed / 1e9, files.own_size([each.folder])
+        found.append(TrashedInfo(each.id, each.name, each.project, removed, removed + keep, size))
+    return found
 
 
 @forwarded("storage.restore", cluster="restore")
@@ -138,11 +131,6 @@ def _unused_for(path: Path) -> float:
     return time.time() - path.lstat().st_mtime
 
 
-def _abandoned() -> Iterator[SandboxRecord]:
-    yield from filter(reconcile.is_abandoned, store.scan()[0])
-    yield from map(store.unreadable_in_trash, store.without_record())
-
-
 def _images(kept: set[str]) -> Leftovers:
     for top, needed in ((images.pinned_dir(), kept), (images.cached_dir(), {images.default_image().digest})):
         for folder in top.glob("[!.]*/"):
@@ -153,7 +141,7 @@ def _images(kept: set[str]) -> Leftovers:
 def _templates(kept: set[str]) -> Leftovers:
     usable = {*kept, images.default_image().digest}
     with contextlib.suppress(SbxError):  # without QEMU there is no telling which are stale
-        software = domain.software_key(guest_archive())
+        software = domain.software_key(images.guest_archive())
         for folder in domain.templates_dir().glob("[!.]*"):
             image, _, rest = folder.name.partition("-")
             if image not in usable or not rest.startswith(software):
@@ -194,9 +182,8 @@ def _drafts() -> Leftovers:
     for folder in (*sandboxes.glob(".*.gone"), *store.trash_dir().glob(".*.gone")):
         yield "draft", folder
     drafts = list(sandboxes.glob("[!.]*/scratch-*"))
-    drafts += [
-        each for each in pinned.glob(".work-*") if not files.is_locked(each / ".lock")
-    ]  # older releases'
+    # Older releases left these.
+    drafts += [each for each in pinned.glob(".work-*") if not files.is_locked(each / ".lock")]
     for top in (images.cached_dir(), pinned, domain.templates_dir(), paths.cache_dir() / "layers"):
         drafts += top.glob(".*.draft")
     yield from (("draft", each) for each in drafts if _unused_for(each) > _DRAFT_AGE)

@@ -7,8 +7,7 @@ from typing import Any
 from sbx.base.errors import SbxError
 from sbx.base.values import Port
 from sbx.channel.mux import Stream, relay
-from sbx.ports import record
-from sbx.ports.record import port_problems, published
+from sbx.ports.record import bind_port, port_problems, published
 from sbx.sandbox.server import answers
 from sbx.vm.service import Context, Service
 
@@ -55,7 +54,7 @@ class PortService(Service):
 
     async def _serve(self, port: Port) -> None:
         try:
-            sockets = record.bind_port(port)
+            sockets = bind_port(port)
         except SbxError as error:
             self._problems[port] = error
             return

@@ -8,8 +8,7 @@ from sbx.audit.log import note
 from sbx.base import events, files, paths
 from sbx.base.errors import SbxError
 from sbx.base.values import Port, parse_port
-from sbx.ports import record
-from sbx.ports.record import Published, published
+from sbx.ports.record import Published, bind_port, published
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
@@ -95,7 +94,7 @@ def _bind(sandbox: SandboxRecord, port: Port, present: list[Port]) -> list[socke
                 f"choose another host port, or `sbx port unpublish {each}`",
             )
     try:
-        return record.bind_port(port)
+        return bind_port(port)
     except SbxError as error:
         for other in store.grantees():
             if other.id != sandbox.id and any(each.endpoint == port.endpoint for each in published(other)):

@@ -69,11 +69,8 @@ class Binding(Section):
 
 def _covers(pattern: str, destination: str) -> bool:
     if "{region}" in pattern:  # not any label: "s3" there would name a stranger's bucket
-        return bool(
-            re.fullmatch(
-                r"[a-z]{2,4}(-[a-z]+)+-\d".join(map(re.escape, pattern.split("{region}"))), destination
-            )
-        )
+        region = r"[a-z]{2,4}(-[a-z]+)+-\d"
+        return bool(re.fullmatch(region.join(map(re.escape, pattern.split("{region}"))), destination))
     if pattern.startswith("**."):
         return destination.endswith(pattern[2:])
     if pattern.startswith("*"):
@@ -133,9 +130,8 @@ class Gateway(NamedTuple):
             parts = urlsplit(url.strip())
             host, port = split_authority(parts.netloc, 443 if parts.scheme == "https" else 80)
             path = parts.path.rstrip("/")
-            plain = not (parts.query or parts.fragment or "*" in path or " " in path) and read_path(
-                path or "/"
-            )
+            has_extras = parts.query or parts.fragment or "*" in path or " " in path
+            plain = not has_extras and read_path(path or "/")
         except (ValueError, UsageError):
             plain = None
         if not plain or parts.scheme not in ("http", "https"):
@@ -143,9 +139,8 @@ class Gateway(NamedTuple):
                 f"{named_by} is not a gateway's URL",
                 "write it like https://llm.example.com/v1, with no password or query",
             )
-        if host == "localhost" or (
-            host.address and (host.address.is_loopback or host.address.is_unspecified)
-        ):
+        address = host.address
+        if host == "localhost" or (address and (address.is_loopback or address.is_unspecified)):
             host = HOST_LOOPBACK
         if host != HOST_LOOPBACK and (parts.scheme == "http" or port == 80):
             raise UsageError(

@@ -270,11 +270,8 @@ class SigningGrant(SandboxDocument, kw_only=True):
                     f"there is no key at {path}", "name an ssh key's file, like ~/.ssh/id_ed25519.pub"
                 )
             grant.path = str(path)
-            texts = (
-                formats.read(each).decode("utf-8-sig", "replace")
-                for each in (path, Path(f"{path}.pub"))
-                if each.is_file()
-            )
+            present = filter(Path.is_file, (path, Path(f"{path}.pub")))
+            texts = (formats.read(each).decode("utf-8-sig", "replace") for each in present)
             public = next(filter(None, map(_PUBLIC.match, texts)), None)
             public = public or _PUBLIC.match(grant._keygen("-y", "-f", grant.path).decode())
         assert public
@@ -293,14 +290,8 @@ class SigningGrant(SandboxDocument, kw_only=True):
 
     def _keygen(self, *args: str, input: bytes = b"") -> bytes:
         # The agent's socket changes with each login.
-        sockets = (
-            each for each in (self.agent, os.environ.get("SSH_AUTH_SOCK")) if each and os.path.exists(each)
-        )
-        env = {
-            "SSH_ASKPASS": "/bin/false",
-            "SSH_ASKPASS_REQUIRE": "force",
-            "SSH_AUTH_SOCK": next(sockets, ""),
-        }
+        agent = next(filter(os.path.exists, (self.agent or "", os.environ.get("SSH_AUTH_SOCK", ""))), "")
+        env = {"SSH_ASKPASS": "/bin/false", "SSH_ASKPASS_REQUIRE": "force", "SSH_AUTH_SOCK": agent}
         return process.run(["ssh-keygen", *args], hint=_HINT, env=env, input=input, timeout=60).stdout
 
     def sign(self, data: bytes) -> bytes:

@@ -8,7 +8,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -17,7 +16,6 @@ import msgspec
 
 from sbx.base import files, paths
 from sbx.base.errors import SbxError
-from sbx.base.files import SandboxDocument
 from sbx.config.reader import Section, checking, require
 from sbx.policy.decision import Request
 from sbx.sandbox.record import SandboxRecord
@@ -31,7 +29,7 @@ from sbx.secrets.store import Kind, Secret, backend
 _KEPT = 1024
 
 
-class GuestLogins(SandboxDocument):
+class GuestLogins(files.SandboxDocument):
     NAME: ClassVar[str] = "logins.json"
 
     # By agent, oldest first. An agent that signed in before sbx kept digests has no entry yet.
@@ -54,11 +52,6 @@ def pin_guest_login(sandbox: SandboxRecord, agent: str, tokens: Iterable[str] = 
 def forget_guest_login(sandbox: SandboxRecord, agent: str) -> None:
     with GuestLogins.editing(sandbox) as stored:
         stored.digests[agent] = []
-
-
-def pass_on_guest_logins(parent: SandboxRecord, child: SandboxRecord) -> None:
-    if (theirs := GuestLogins.of(parent)).digests:
-        theirs.store(child)
 
 
 # The messages of an OAuth token endpoint (RFC 6749), as agents send and receive them.
@@ -182,10 +175,9 @@ def _is_at(url: str, request: Request) -> bool:
     return request.tls and (parts.hostname, 443, parts.path) == (request.host, request.port, request.path)
 
 
-@dataclass
-class AgentLogin:
+class AgentLogin(msgspec.Struct):
     agent: str
-    issuers: list[Issuer] = field(default_factory=list)
+    issuers: list[Issuer] = []
     # The digests of the tokens that the guest may hold. None if it may hold none.
     digests: list[str] | None = None
     # Stores the digests of further tokens, and returns all. It blocks.

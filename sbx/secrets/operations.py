@@ -1,5 +1,6 @@
 """Storing secrets, and granting them or a signing key to sandboxes. No call returns a secret's value."""
 
+import contextlib
 import copy
 import os
 import re
@@ -22,7 +23,6 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
 from sbx.secrets import bindings, grants, logins, store
 from sbx.secrets.bindings import Binding, known_services
-from sbx.secrets.grants import SigningGrant
 from sbx.secrets.store import Secret
 from sbx.tree.nofollow import below
 from sbx.workspace import git
@@ -137,9 +137,8 @@ def put(
     binding = changed.binding
     if hosts:
         binding.url = None
-        binding.hosts = list(
-            dict.fromkeys(bindings.host_pattern(each) for text in hosts for each in text.split(","))
-        )
+        given = ",".join(hosts).split(",")
+        binding.hosts = list(dict.fromkeys(map(bindings.host_pattern, given)))
     elif binding.registry and not binding.hosts:
         binding.hosts = [_npm_registry(secret)]
     if variables:
@@ -232,19 +231,13 @@ def _npm_registry(name: str) -> str:
         raise SbxError("npm is not installed on the host, so its registry is not known", hint)
     # `npm run` exports the project's settings under these names.
     env = {key: value for key, value in os.environ.items() if not key.startswith("npm_config_")}
-    asked = process.run(
-        [npm, "config", "get", "registry"],
-        cwd=paths.empty_dir(),
-        env=env | {"PATH": path},
-        hint=hint,
-        timeout=60,
-    )
-    try:
+    env["PATH"] = path
+    argv = [npm, "config", "get", "registry"]
+    asked = process.run(argv, cwd=paths.empty_dir(), env=env, hint=hint, timeout=60)
+    with contextlib.suppress(ValueError, UsageError):
         url = urlsplit(asked.stdout.decode().strip())
         if url.scheme == "https":
             return f"{canonical_host(url.hostname or '')}:{url.port or 443}"
-    except (ValueError, UsageError):
-        pass
     raise SbxError("npm's registry is not an https:// URL, and a secret is sent only over TLS", hint)
 
 
@@ -317,6 +310,8 @@ def _gateway_in_environment(secret: str) -> str | None:
 @forwarded("secrets.grant", via="grant_secrets")
 def grant(name: str | None, secrets: Sequence[str]) -> None:
     """Commands that start from now on have the placeholders. A rule must still allow each request."""
+    from sbx.policy import store as rules
+
     wanted = [grants.grantable(each)[0] for each in secrets]
     sandbox = sandboxes.reserve(name)
     try:
@@ -327,15 +322,9 @@ def grant(name: str | None, secrets: Sequence[str]) -> None:
             )
     finally:
         client.reload(sandbox)
-    _point_out_closed_hosts(sandbox, wanted)
-
-
-def _point_out_closed_hosts(sandbox: SandboxRecord, secrets: list[Secret]) -> None:
-    """A grant opens no host, which would otherwise come as a surprise."""
-    from sbx.policy import store as rules
-
+    # A grant opens no host, which would otherwise come as a surprise.
     policy = rules.load(sandbox)
-    for secret in secrets:
+    for secret in wanted:
         places = [each.rpartition(":") for each in secret.binding.hosts if not {"*", "{"} & set(each)]
         decisions = [
             policy.decide(Request(Host(host), int(port), has_secret=True)) for host, _, port in places
@@ -370,7 +359,7 @@ def grant_signing(name: str | None, key: str | None = None) -> str:
             raise UsageError(
                 "your git settings name no ssh key for signing", "sbx sign grant ~/.ssh/id_ed25519.pub"
             )
-    granted = SigningGrant.for_key(key)
+    granted = grants.SigningGrant.for_key(key)
     if granted.path and any(below(granted.path, str(folder)) is not None for folder in writable_folders()):
         raise UsageError(
             f"{granted.path} is in a folder that a sandbox can write to", "move the key to ~/.ssh"
@@ -383,5 +372,5 @@ def grant_signing(name: str | None, key: str | None = None) -> str:
 @local_only("Signing in the sandbox", "`sbx pull --sign` signs its commits here")
 def revoke_signing(name: str | None) -> None:
     sandbox = sandboxes.require(name)
-    SigningGrant().apply(sandbox)
+    grants.SigningGrant().apply(sandbox)
     client.reload(sandbox)

@@ -20,8 +20,7 @@ from sbx.base import paths, process
 from sbx.base.errors import NotFoundError, SbxError, UsageError
 from sbx.base.files import Document
 from sbx.sandbox import store as sandboxes
-from sbx.secrets import bindings
-from sbx.secrets.bindings import Binding, known_services
+from sbx.secrets.bindings import Binding, Terms, held_loans, known_services
 
 if TYPE_CHECKING:
     from keyring.backend import KeyringBackend
@@ -154,7 +153,7 @@ class Secret(msgspec.Struct, kw_only=True):
 
 class LentSecret(Secret):
     @classmethod
-    def under(cls, name: str, terms: bindings.Terms) -> "LentSecret":
+    def under(cls, name: str, terms: Terms) -> "LentSecret":
         return cls(name=name, binding=terms.binding, updated=terms.updated)
 
 
@@ -172,7 +171,7 @@ def stored() -> dict[str, Secret]:
 
 def find(name: str) -> Secret | None:
     """The stored secret, or else a known service that has no value yet."""
-    if loan := bindings.held_loans().get(name):
+    if loan := held_loans().get(name):
         return LentSecret.under(name, loan.terms)
     if secret := stored().get(name):
         return secret

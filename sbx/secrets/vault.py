@@ -10,9 +10,7 @@ from typing import NamedTuple
 from sbx.base.errors import SbxError
 from sbx.http.names import HOST_LOOPBACK
 from sbx.secrets import bindings, logins, store
-from sbx.secrets.bindings import Binding, Gateway
 from sbx.secrets.grants import SecretGrant, value_in_environment
-from sbx.secrets.logins import AgentLogin
 from sbx.secrets.scrub import Scrubber
 from sbx.secrets.store import LentSecret, Secret
 
@@ -38,14 +36,14 @@ class Vault:
     def __init__(self) -> None:
         self.grants: dict[str, SecretGrant] = {}
         # By agent.
-        self.logins: dict[str, AgentLogin] = {}
+        self.logins: dict[str, logins.AgentLogin] = {}
         # By shared login, the digest of the token that the provider last refused.
         self.rejected: dict[str, str] = {}
         self._held: dict[str, SecretGrant] = {}
         # It keeps old values too: an upstream may quote a key after it was rotated or revoked.
         self.scrubber = Scrubber()
         self._recent: dict[str, list[str]] = {}
-        self._ever_used: list[Binding] = []
+        self._ever_used: list[bindings.Binding] = []
         self._cached: dict[str, _Cached] = {}
         self._offered: dict[str, str] = {}
         self._fetching: dict[str, asyncio.Task[str]] = {}
@@ -135,18 +133,14 @@ class Vault:
             self._ever_used.append(secret.binding)
         if self.grants.get(secret.name) != grant:
             raise SbxError(f'secret "{secret.name}" has just changed', "try again")
-        self._cached[secret.name] = _Cached(
-            value, time.monotonic() + (secret.ttl if secret.expires else math.inf), stamp
-        )
+        until = time.monotonic() + (secret.ttl if secret.expires else math.inf)
+        self._cached[secret.name] = _Cached(value, until, stamp)
         return value
 
     def _remember(self, secret: Secret, value: str) -> None:
         # Servers of local models take any word as a key, and masking "ollama" would damage their answers.
-        if (
-            re.fullmatch("[A-Za-z-]{1,12}", value)
-            and secret.binding.url
-            and Gateway.at(secret.binding.url).host == HOST_LOOPBACK
-        ):
+        url = secret.binding.url
+        if re.fullmatch("[A-Za-z-]{1,12}", value) and url and bindings.Gateway.at(url).host == HOST_LOOPBACK:
             return
         parts = value.split() if secret.binding.signs else [value]
         if secret.name.startswith(bindings.HEADERS_PREFIX):
