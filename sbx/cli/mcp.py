@@ -16,8 +16,7 @@ from sbx.cli.flags import Json, Many, Name, Server, Word, Yes, add_group, comma_
 
 if TYPE_CHECKING:
     from sbx.mcp.grants import ArgumentRule
-    from sbx.mcp.importing import Found
-    from sbx.mcp.operations import GrantProposal
+    from sbx.mcp.operations import GrantProposal, ImportPreview, ServerInfo
     from sbx.mcp.servers import Folder
 
 app = typer.Typer()
@@ -127,27 +126,21 @@ def ls(as_json: Json = False) -> None:
     output.listing(api.mcp.list_all(), as_json, headings, _row, empty, _record)
 
 
-def _row(server: "api.mcp.ServerInfo") -> tuple[object, ...]:
-    if server.config.url:
-        place = "remote, logged in" if server.config.oauth else "remote"
+def _row(server: "ServerInfo") -> tuple[object, ...]:
+    if server.remote:
+        place = "remote, logged in" if server.oauth else "remote"
     elif server.jail:
         place = "jail" if server.jail.network else "jail, offline"
     else:
         place = "host"
-    return server.name, place, ",".join(server.granted) or None, server.config.target
+    return server.name, place, ",".join(server.granted) or None, server.target
 
 
-def _record(server: "api.mcp.ServerInfo") -> dict[str, Any]:
-    config = server.config
-    return {
-        "name": server.name,
-        "url" if config.url else "command": config.target,
-        "env": list(config.env),
-        "headers": list(config.headers),
-        "jail": server.jail._asdict() | {"project": not config.folders} if server.jail else None,
-        "granted": server.granted,
-        "oauth": config.oauth is not None,
-    } | output.fields(config, "secrets", "only_tools", "hidden_tools")
+def _record(server: "ServerInfo") -> dict[str, Any]:
+    keys = ("env", "headers", "secrets", "jail", "granted", "oauth", "only_tools", "hidden_tools")
+    record = {"name": server.name, "url" if server.remote else "command": server.target}
+    jail = server.jail._asdict() | {"project": server.has_project} if server.jail else None
+    return record | output.fields(server, *keys) | {"jail": jail}
 
 
 @group.command("set", epilog="Example: sbx mcp set db --host-port 5432")
@@ -187,39 +180,39 @@ def import_servers(
     as_json: Json = False,
 ) -> None:
     """Import servers from the settings of agents and editors. No sandbox can use them until granted."""
-    found = api.mcp.find_importable(
-        sources or [], only or [], replace=replace, jailed=not no_jail, folders=_folders(jail)
-    )
-    if as_json:
-        output.as_json(list(map(_described, found)))
-    for line in () if as_json else (line for each in found for line in _lines(each)):
-        output.result(one_line(line, 100_000))
-    if (usable := [each.name for each in found if each.server]) and not dry_run:
+
+    def accepts(found: "list[ImportPreview]") -> bool:
+        if as_json:
+            output.as_json(list(map(_described, found)))
+        for line in () if as_json else (line for each in found for line in _lines(each)):
+            output.result(one_line(line, 100_000))
+        if dry_run or not (usable := [each.name for each in found if each.target]):
+            return False
         how = "with all your rights" if no_jail else "as shown"
         output.confirm(f"Add {', '.join(usable)}? They run outside the sandbox, {how}.", answered=yes)
-        api.mcp.import_server(found, replace=replace)
+        return True
+
+    if api.mcp.import_servers(
+        sources or [], only or [], accepts, replace=replace, jailed=not no_jail, folders=_folders(jail)
+    ):
         output.notice("No sandbox can use them yet: sbx mcp grant NAME")
 
 
-def _lines(found: "Found") -> list[str]:
-    if not (server := found.server):
+def _lines(found: "ImportPreview") -> list[str]:
+    if not found.target:
         return [f"{found.name}: skipped, {found.problem}", f"    from {found.source}"]
     details = [f"from {found.source}"]
-    details += [f"with {key}={value}" for key, value in server.masked_settings.items()]
+    details += [f"with {key}={value}" for key, value in found.settings.items()]
     details += [f"takes the value of {what}" for what in dict.fromkeys(found.reads)]
-    details += [api.mcp.exposure(server)] if server.command else []
-    return [f"{found.name}: {server.target}", *(f"    {line}" for line in (*details, *found.notes))]
+    details += [] if found.remote else [found.exposure]
+    return [f"{found.name}: {found.target}", *(f"    {line}" for line in (*details, *found.notes))]
 
 
-def _described(found: "Found") -> dict[str, object]:
+def _described(found: "ImportPreview") -> dict[str, object]:
     said: dict[str, object] = {"name": found.name, "source": found.source, "skipped": found.problem}
-    if server := found.server:
-        said |= {
-            "url" if server.url else "command": server.target,
-            "reads": found.reads,
-            "notes": found.notes,
-        }
-        said["headers" if server.url else "env"] = server.masked_settings
+    if found.target:
+        target, settings = ("url", "headers") if found.remote else ("command", "env")
+        said |= {target: found.target, "reads": found.reads, "notes": found.notes, settings: found.settings}
     return said
 
 

@@ -5,7 +5,7 @@ They run outside the sandboxes, and none can be used until it is granted.
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -221,11 +221,23 @@ def declassify(name: str | None) -> list[str]:
 
 
 class ServerInfo(msgspec.Struct):
+    """Not the server's own record, which may hold credentials that were written in plain."""
+
     name: str
-    # It may hold credentials, which its `target` and `masked_settings` leave out.
-    config: ServerConfig
+    remote: bool
+    # Its command or URL, with credentials masked.
+    target: str
+    # Only the names.
+    env: list[str]
+    headers: list[str]
+    secrets: dict[str, str]
     jail: reach.Jail | None
+    # Whether that also holds the project of each sandbox that it runs for.
+    has_project: bool
     granted: list[str]
+    oauth: bool
+    only_tools: list[str] | None
+    hidden_tools: list[str]
 
 
 def announce_upgrade() -> None:
@@ -244,6 +256,7 @@ def announce_upgrade() -> None:
 
 
 def list_all() -> list[ServerInfo]:
+    announce_upgrade()
     users: dict[str, list[str]] = {}
     for sandbox in store.grantees():
         try:
@@ -253,7 +266,20 @@ def list_all() -> list[ServerInfo]:
             events.warn(error.message)
     around = surroundings(None)
     return [
-        ServerInfo(name, server, reach.jail_of(server, around), sorted(users.get(server.id, ())))
+        ServerInfo(
+            name=name,
+            remote=bool(server.url),
+            target=server.target,
+            env=list(server.env),
+            headers=list(server.headers),
+            secrets=server.secrets,
+            jail=reach.jail_of(server, around),
+            has_project=not server.folders,
+            granted=sorted(users.get(server.id, ())),
+            oauth=server.oauth is not None,
+            only_tools=server.only_tools,
+            hidden_tools=server.hidden_tools,
+        )
         for name, server in sorted(load_servers().items())
     ]
 
@@ -304,6 +330,7 @@ def set_jail(
     reset: bool = False,
 ) -> None:
     """Change what is given. The grants stay, and so does the rest of the jail unless `reset` is set."""
+    announce_upgrade()
     with Servers.edit(servers_path()) as stored:
         config = stored.servers[server] = require_server(server)
         config.jailed = jailed
@@ -315,10 +342,11 @@ def set_jail(
         check_definition(server, config)
         launch.check_can_start(config)
     control.reload_all()
-    events.notice(f'Changed "{server}". {exposure(config)}')
+    events.notice(f'Changed "{server}". {_exposure(config)}')
 
 
 def _store_server(server: str, config: ServerConfig, replace: bool) -> None:
+    announce_upgrade()
     with Servers.edit(servers_path()) as stored:
         if (known := stored.servers.get(server)) and not replace:
             raise AlreadyExistsError(
@@ -328,10 +356,10 @@ def _store_server(server: str, config: ServerConfig, replace: bool) -> None:
     if known:
         _revoke_everywhere(server)
         _drop_tokens(server, known)
-    events.notice(f'Added "{server}". {exposure(config)}')
+    events.notice(f'Added "{server}". {_exposure(config)}')
 
 
-def exposure(config: ServerConfig) -> str:
+def _exposure(config: ServerConfig) -> str:
     """Where the server runs and what it reaches, as a sentence."""
     if config.url:
         return "It is called from this host, outside the sandbox, whatever the sandbox's network rules say."
@@ -426,15 +454,42 @@ def _drop_tokens(server: str, config: ServerConfig) -> None:
         oauth.drop_tokens(server, config, load_settings().network)
 
 
-def find_importable(
-    sources: Sequence[str] = (),
-    only: Sequence[str] = (),
+class ImportPreview(msgspec.Struct):
+    """A server that was found, with its credentials masked. One with a `problem` is not added."""
+
+    name: str
+    source: str
+    problem: str | None
+    reads: list[str]
+    notes: list[str]
+    remote: bool = False
+    target: str = ""
+    # Its variables or headers.
+    settings: dict[str, str] = {}
+    exposure: str = ""
+
+
+def _preview(found: Found) -> ImportPreview:
+    shown = ImportPreview(found.name, found.source, found.problem, found.reads, found.notes)
+    if server := found.server:
+        shown.remote, shown.target = bool(server.url), server.target
+        shown.settings, shown.exposure = server.masked_settings, _exposure(server)
+    return shown
+
+
+def import_servers(
+    sources: Sequence[str],
+    only: Sequence[str],
+    accepts: Callable[[list[ImportPreview]], bool],
     *,
     replace: bool = False,
     jailed: bool = True,
     folders: Sequence[Folder] = (),
-) -> list[Found]:
-    """A source is a file or a tool's name. What cannot be added has a `problem` and no `server`."""
+) -> bool:
+    """Add what is found, if the caller `accepts` it. A source is a file or a tool's name.
+
+    Each is read once, so a later change cannot slip in. Credentials become secrets, bound to no host.
+    """
     found = importing.read_sources(sources, store.project_root())
     if missing := set(only) - {each.name for each in found}:
         raise NotFoundError(f'no server "{min(missing)}" was found', "--dry-run shows what there is")
@@ -457,15 +512,13 @@ def find_importable(
                 taken.add(each.name)
         except SbxError as error:
             each.server, each.problem = None, "; ".join(filter(None, (error.message, error.hint)))
-    return found
-
-
-def import_server(found: Sequence[Found], *, replace: bool = False) -> None:
-    """Their credentials move to the secret store, bound to no host."""
+    if not accepts(list(map(_preview, found))):
+        return False
     for each in found:
         if each.server:
             _move_credentials(each.name, each.server)
             _store_server(each.name, each.server, replace)
+    return True
 
 
 def _move_credentials(server: str, config: ServerConfig) -> None:

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from sbx import api
 from sbx.base.errors import SbxError
 from sbx.mcp.grants import granted_servers, load_grants
 from sbx.mcp.servers import load_servers
@@ -139,3 +140,18 @@ def test_import_asks_first_moves_keys_to_the_store_and_leaves_project_files_alon
     assert (name, list(server.env), server.jailed) == ("mail", ["NODE_OPTIONS"], True)
     assert secrets.read(secrets.require(server.secrets["MAIL_API_KEY"])) == "made-up-key"
     assert "pass --replace" in listed("import", "--yes")[0]["skipped"]
+
+
+def test_no_operation_returns_a_credential_that_was_written_in_plain(tmp_path):
+    local = {"command": COMMAND[0], "args": ["--token", "made-up-1"], "env": {"API_KEY": "made-up-2"}}
+    remote = {"url": "https://example.test/mcp?key=made-up-3", "headers": {"Authorization": "made-up-4"}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"local": local, "remote": remote}}))
+    found = []
+    assert not api.mcp.import_servers([str(tmp_path / "mcp.json")], [], found.extend)
+    assert [each.settings for each in found] == [{"API_KEY": "***"}, {"Authorization": "***"}]
+    assert "made-up" not in repr(found) and not load_servers()
+
+    command("add", "local", "-e", "API_KEY=made-up-2", "-e", "DSN=made-up-5", "--", *COMMAND, *local["args"])
+    command("add", "remote", "--url", remote["url"], "--header", "Authorization=made-up-4")
+    assert [each.env + each.headers for each in api.mcp.list_all()] == [["API_KEY", "DSN"], ["Authorization"]]
+    assert "made-up" not in repr(api.mcp.list_all())

@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from sbx import api
+from sbx.base import events
 from sbx.base.errors import SbxError
 from sbx.config.settings import load_settings
 from sbx.mcp.launch import prepare_launch
@@ -184,6 +186,23 @@ def test_stored_servers_move_into_the_jail_and_the_user_is_told_once(folders):
     assert command("ls", "--json") == (shown, "")
     # An older sbx must refuse the file, or it would ignore what it does not know.
     assert json.loads(servers_path().read_text())["format"] == 2
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda: api.mcp.list_all(),
+        lambda: api.mcp.set_jail("plain", network=False),
+        lambda: api.mcp.add("other", ServerConfig(command=COMMAND)),
+    ],
+)
+def test_a_program_is_told_of_the_jail_too(operation):
+    store_in_format_1(plain={"command": COMMAND})
+    heard = []
+    with events.listening(heard.append):
+        operation()
+        api.mcp.list_all()
+    assert str(heard).count("now run in a jail") == 1
 
 
 def test_a_stored_server_keeps_its_grant_and_is_jailed_before_any_mcp_command(folders):
