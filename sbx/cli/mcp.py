@@ -111,9 +111,7 @@ def _header(text: str) -> tuple[str, str]:
 
 
 @group.command(epilog="Example: sbx mcp rm files")
-def rm(
-    servers: Annotated[list[str], Word("SERVER", "The servers.", flags.server_names)],
-) -> None:
+def rm(servers: Annotated[list[str], Word("SERVER", "The servers.", flags.server_names)]) -> None:
     """Remove servers, and end their grants in every sandbox."""
     api.mcp.remove(servers)
 

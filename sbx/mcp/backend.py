@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import mcp_types as types
@@ -49,22 +50,17 @@ class GatewayHost(Protocol):
     async def launch(self, server: ServerConfig) -> Launch: ...
 
 
+@dataclass(eq=False, repr=False)
 class Backend:
     """The server starts on first use, and again if it has exited."""
 
-    def __init__(
-        self,
-        name: str,
-        server: ServerConfig,
-        questions: frozenset[str],
-        host: GatewayHost,
-        on_notification: Callable[[str, Json], None],
-    ) -> None:
-        self._name = name
-        self.server = server
-        self.questions = questions
-        self._host = host
-        self._on_notification = on_notification
+    _name: str
+    server: ServerConfig
+    questions: frozenset[str]
+    _host: GatewayHost
+    _on_notification: Callable[[str, Json], None]
+
+    def __post_init__(self) -> None:
         self._starting: asyncio.Task[Upstream] | None = None
         self._upstream: Upstream | None = None
         self._starts: deque[float] = deque(maxlen=_MAX_STARTS)
@@ -92,9 +88,8 @@ class Backend:
             task.exception()
 
     def _error(self, what: str) -> ServerError:
-        return ServerError(
-            types.INTERNAL_ERROR, self._host.scrubber.scrub_text(f'MCP server "{self._name}" {what}')
-        )
+        message = self._host.scrubber.scrub_text(f'MCP server "{self._name}" {what}')
+        return ServerError(types.INTERNAL_ERROR, message)
 
     async def _start(self) -> Upstream:
         if len(self._starts) == _MAX_STARTS and time.monotonic() - self._starts[0] < _START_WINDOW:
@@ -143,11 +138,9 @@ class Backend:
 
     async def request(self, method: str, params: Json, hooks: CallerHooks) -> Json:
         upstream = await self.ready()
-        if method == "resources/subscribe":
-            return await self._subscribe(upstream, params["uri"])
-        return await upstream.request(method, params, hooks)
-
-    async def _subscribe(self, upstream: Upstream, uri: str) -> Json:
+        if method != "resources/subscribe":
+            return await upstream.request(method, params, hooks)
+        uri = params["uri"]
         if len(self._subscribed | {uri}) > _MAX_SUBSCRIPTIONS:
             raise MCPError(
                 types.INVALID_REQUEST, f"sbx keeps at most {_MAX_SUBSCRIPTIONS} subscriptions a server"

@@ -16,7 +16,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.subscriptions import ListenHandler
 from mcp.shared.message import ServerMessageMetadata
 from mcp.shared.subscriptions import ServerEvent, event_from_wire
-from mcp_types import methods
+from mcp_types import SubscriptionsListenRequestParams, methods
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import RootModel
 
@@ -30,8 +30,10 @@ from sbx.version import __version__
 log = logging.getLogger(__name__)
 
 Context = ServerRequestContext[Any, Any]
+Handler = Callable[[Context], Awaitable[Json]]
 
 _LEVELS: tuple[str, ...] = get_args(types.LoggingLevel)
+_KINDS = ("tools", "prompts", "resources")
 _BACKLOG = 256
 _MAX_NOTIFICATION = 64 * 1024
 _MAX_KEPT = 32 * 1024  # size of a request that is kept for a whole session or subscription
@@ -99,18 +101,13 @@ class Caller:
         self.outbox = Outbox(self._notify, context.protocol_version, level)
         self._open: dict[str, tuple[Json, asyncio.Future[Json]]] = {}
         self._asked = asyncio.Event()
+        self.hooks = CallerHooks(self._queue, self._ask, self._can_answer, "progressToken" in self._meta)
 
     def _attach(self, context: Context) -> None:
         self._context = context
         self._meta: Json = (context.params or {}).get("_meta") or {}
 
-    @property
-    def hooks(self) -> CallerHooks:
-        return CallerHooks(
-            self._queue_notification, self._ask, self._can_answer, "progressToken" in self._meta
-        )
-
-    def _queue_notification(self, method: str, params: Json) -> None:
+    def _queue(self, method: str, params: Json) -> None:
         if method == "notifications/progress":
             params = params | {"progressToken": self._meta.get("progressToken")}
         self.outbox.put(method, params)
@@ -129,12 +126,11 @@ class Caller:
             question: Any = types.Request[Json, str](method=method, params=params)
             related = ServerMessageMetadata(related_request_id=context.request_id)
             return (await context.session.send_request(question, RootModel[Json], metadata=related)).root
-        key, answer = os.urandom(8).hex(), asyncio.get_running_loop().create_future()
+        key, answer = os.urandom(8).hex(), asyncio.Future[Json]()
         self._open[key] = ({"method": method, "params": params}, answer)
         self._asked.set()
         try:
-            result: Json = await answer
-            return result
+            return await answer
         finally:
             self._open.pop(key, None)
 
@@ -211,7 +207,7 @@ class Endpoint:
         self._sessions: dict[Connection, _Session] = {}
         self.sdk: Server[Any] = Server(name, version=__version__, get_tool_input_schema=self._schema)
         self.sdk.middleware[:] = [self._middleware]
-        handlers: dict[str, Callable[[Context], Awaitable[Json]]] = {
+        handlers: dict[str, Handler] = {
             **dict.fromkeys(LISTINGS, lambda context: self.guard.list(context.method)),
             **dict.fromkeys(CALLS, self._call),
             "resources/subscribe": self._subscribe,
@@ -222,14 +218,14 @@ class Endpoint:
         for method, handler in handlers.items():
             self.sdk.add_request_handler(method, types.RequestParams, _for_client_version(handler))
         self.sdk.add_request_handler(
-            "subscriptions/listen", types.SubscriptionsListenRequestParams, self._listen_to
+            "subscriptions/listen", SubscriptionsListenRequestParams, self._listen_to
         )
 
     async def update(self, granted: tuple[ServerConfig, McpGrant] | None) -> None:
         before = self.guard.grant
         await self.guard.update(granted)
         if self.guard.grant != before:
-            for kind in ("tools", "prompts", "resources"):
+            for kind in _KINDS:
                 self._announce(f"notifications/{kind}/list_changed", {})
 
     def _schema(self, tool: str) -> Json | None:
@@ -247,9 +243,9 @@ class Endpoint:
         kept = ctx.method in ("initialize", "subscriptions/listen", "resources/subscribe")
         if kept and size_of(ctx.params) > _MAX_KEPT:
             raise MCPError(types.INVALID_PARAMS, f"sbx: this {ctx.method} request is too large")
-        if ctx.method != "initialize" or ctx.request_id is None:
-            return await call_next(ctx)
         result = await call_next(ctx)
+        if ctx.method != "initialize" or ctx.request_id is None:
+            return result
         assert isinstance(result, dict)
         result |= await self._capabilities(ctx.method)
         connection = _connection_of(ctx)
@@ -265,19 +261,14 @@ class Endpoint:
     async def _capabilities(self, method: str) -> Json:
         theirs, instructions = await self.guard.server_capabilities(method)
         # Any list can change, since the grant can.
-        ours: Json = {
-            kind: {"listChanged": True} for kind in ("tools", "prompts", "resources") if kind in theirs
-        }
+        ours: Json = {kind: {"listChanged": True} for kind in _KINDS if kind in theirs}
         ours |= {kind: {} for kind in ("logging", "completions") if kind in theirs}
         if theirs.get("resources", {}).get("subscribe"):
             ours["resources"]["subscribe"] = True
         return {"capabilities": ours} | ({"instructions": instructions} if instructions else {})
 
     async def _discover(self, context: Context) -> Json:
-        return {
-            "supportedVersions": list(MODERN_PROTOCOL_VERSIONS),
-            **await self._capabilities(context.method),
-        }
+        return {"supportedVersions": [*MODERN_PROTOCOL_VERSIONS]} | await self._capabilities(context.method)
 
     async def _call(self, context: Context) -> Json:
         params = dict(context.params or {})
@@ -327,9 +318,7 @@ class Endpoint:
         self._drop_unused_subscriptions()
         return {}
 
-    async def _listen_to(
-        self, context: Context, params: types.SubscriptionsListenRequestParams
-    ) -> HandlerResult:
+    async def _listen_to(self, context: Context, params: SubscriptionsListenRequestParams) -> HandlerResult:
         self.guard.granted(context.method, {})
         uris = Counter(set(params.notifications.resource_subscriptions or ()))
         self._listened += uris
@@ -348,9 +337,7 @@ class Endpoint:
             self.guard.backend.keep_subscriptions(wanted)
 
 
-def _for_client_version(
-    handler: Callable[[Context], Awaitable[Json]],
-) -> Callable[[Context, Any], Awaitable[Json]]:
+def _for_client_version(handler: Handler) -> Callable[[Context, Any], Awaitable[Json]]:
     """Add the result fields that the modern protocol requires. The SDK removes them for legacy clients."""
 
     async def handle(context: Context, _: Any) -> Json:

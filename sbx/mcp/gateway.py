@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-import mcp_types as types
 import msgspec
 from mcp import MCPError
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -17,22 +17,9 @@ from sbx.base.errors import SbxError
 from sbx.base.text import one_line
 from sbx.base.values import show_size
 from sbx.channel.mux import Stream
+from sbx.http import messages
 from sbx.http.http1 import Http1Server
-from sbx.http.messages import (
-    HOP_BY_HOP,
-    Body,
-    BufferBudget,
-    Headers,
-    HttpRequest,
-    HttpResponse,
-    MalformedError,
-    Pipe,
-    ResponseWriter,
-    header,
-    send_whole,
-    whole_response,
-    without,
-)
+from sbx.http.messages import Headers, HttpRequest, HttpResponse, MalformedError, Pipe, ResponseWriter
 from sbx.mcp.backend import Backend, GatewayHost
 from sbx.mcp.endpoint import Endpoint
 from sbx.mcp.grants import HOST, McpGrant
@@ -74,8 +61,8 @@ def asgi_scope(method: bytes, host: bytes, headers: Headers) -> Message:
 
 
 def json_response(status: int, content: bytes, headers: Headers | None = None) -> HttpResponse:
-    headers = [*without(headers or [], b"content-type"), (b"content-type", b"application/json")]
-    return whole_response(status, HTTPStatus(status).phrase.encode(), headers, content)
+    headers = [*messages.without(headers or [], b"content-type"), (b"content-type", b"application/json")]
+    return messages.whole_response(status, HTTPStatus(status).phrase.encode(), headers, content)
 
 
 def _answer_in(event: bytes) -> bytes | None:
@@ -88,28 +75,25 @@ def _answer_in(event: bytes) -> bytes | None:
     return data.strip() if "result" in members or "error" in members else None
 
 
+@dataclass(eq=False, repr=False)
 class AsgiRequest:
     """Presents a request, whose body has been read, to the SDK as ASGI. No port is opened on the host.
 
-    With `prefer_json`, an event stream that starts promptly with the result is sent as plain JSON. The SDK
+    For a tool call, an event stream that starts promptly with the result is sent as plain JSON. The SDK
     answers every call of the legacy protocol with a stream. That takes three writes to the guest instead of
     one, and a client spends longer setting up its parser than on the call.
     """
 
-    def __init__(
-        self,
-        body: bytes,
-        reply: ResponseWriter,
-        disconnected: asyncio.Event,
-        *,
-        head_only: bool,
-        prefer_json: bool,
-    ) -> None:
-        self._body: bytes | None = body
-        self._reply = reply
-        self._disconnected = disconnected
-        self._head_only = head_only
-        self._prefer_json = prefer_json
+    request: HttpRequest
+    _body: bytes | None
+    _reply: ResponseWriter
+    _disconnected: asyncio.Event
+
+    def __post_init__(self) -> None:
+        self.session = messages.header(self.request.headers, _SESSION)
+        self._head_only = self.request.method == b"HEAD"
+        # A wrong guess costs nothing: either form of response is valid for any request.
+        self._prefer_json = bool(self.session) and b'"tools/call"' in (self._body or b"")
         self._delayed: tuple[HttpResponse, asyncio.Task[None]] | None = None
         self._finished = False
 
@@ -122,7 +106,7 @@ class AsgiRequest:
 
     async def send(self, message: Message) -> None:
         if "status" in message:
-            await self._start(message["status"], without(message.get("headers", []), *HOP_BY_HOP))
+            await self._start(message["status"], message.get("headers", []))
             return
         data, end = message.get("body", b""), not message.get("more_body")
         if self._delayed and not self._reply.started and (answer := _answer_in(data)):
@@ -131,11 +115,12 @@ class AsgiRequest:
         await self._write(data, end)
 
     async def _start(self, status: int, headers: Headers) -> None:
-        declared = header(headers, b"content-length")
+        headers = messages.without(headers, *messages.HOP_BY_HOP)
+        declared = messages.header(headers, b"content-length")
         length = 0 if self._head_only or status in (204, 304) else int(declared) if declared else None
-        response = HttpResponse(status, HTTPStatus(status).phrase.encode(), headers, length, Body())
+        response = HttpResponse(status, HTTPStatus(status).phrase.encode(), headers, length, messages.Body())
         self._reply.start(response)
-        if self._prefer_json and header(headers, b"content-type").startswith(b"text/event-stream"):
+        if self._prefer_json and messages.header(headers, b"content-type").startswith(b"text/event-stream"):
             self._delayed = response, asyncio.create_task(self._send_headers_later())
         elif length is None:  # otherwise the body is ready, and goes in the same write
             await self._write(b"", False)
@@ -183,16 +168,9 @@ class _HttpSessions:
             self._running.set()
             await asyncio.Future()
 
-    async def serve(
-        self, request: HttpRequest, body: bytes, reply: ResponseWriter, disconnected: asyncio.Event
-    ) -> None:
+    async def serve(self, adapter: AsgiRequest) -> None:
         await self._running.wait()
-        session = header(request.headers, _SESSION)
-        # A wrong guess costs nothing: either form of response is valid for any request.
-        is_call = bool(session) and b'"tools/call"' in body
-        adapter = AsgiRequest(
-            body, reply, disconnected, head_only=request.method == b"HEAD", prefer_json=is_call
-        )
+        request, session = adapter.request, adapter.session
 
         async def send(message: Message) -> None:
             if not session and (new := dict(message.get("headers", ())).get(_SESSION)):
@@ -231,7 +209,7 @@ class Gateway:
         self._granted = granted
         self._endpoints: dict[str, _HttpSessions] = {}
         self._in_use = {"connections": 0, "shims": 0}
-        self._budget = BufferBudget()
+        self._budget = messages.BufferBudget()
         self._large = asyncio.Semaphore(_MAX_LARGE)
 
     @property
@@ -241,9 +219,8 @@ class Gateway:
     async def update(self, granted: Mapping[str, tuple[ServerConfig, McpGrant]]) -> None:
         """Once this returns, only the servers in `granted` can be reached."""
         self._granted = granted
-        await asyncio.gather(
-            *(each.endpoint.update(granted.get(name)) for name, each in self._endpoints.items())
-        )
+        updates = (each.endpoint.update(granted.get(name)) for name, each in self._endpoints.items())
+        await asyncio.gather(*updates)
 
     def backends(self) -> list[Backend]:
         return [backend for each in self._endpoints.values() if (backend := each.endpoint.guard.backend)]
@@ -305,35 +282,28 @@ class Gateway:
                 return await _respond(request, reply, _error_response(413, too_large))
             if len(body) <= _SMALL:
                 await large_slot.aclose()
-            return await self._route(request, body, reply, disconnected)
-
-    async def _route(
-        self, request: HttpRequest, body: bytes, reply: ResponseWriter, disconnected: asyncio.Event
-    ) -> None:
-        name = request.target.decode("latin-1").partition("?")[0].strip("/")
-        if name not in self._granted:
-            await _respond(request, reply, self._not_granted(name, body, is_shim=request.upgrade))
-            return
-        await self._open(name)
-        if request.upgrade:
+            name = request.target.decode("latin-1").partition("?")[0].strip("/")
+            if name not in self._granted:
+                return await _respond(request, reply, self._not_granted(name, body, is_shim=request.upgrade))
+            sessions = await self._open(name)
+            if not request.upgrade:
+                return await sessions.serve(AsgiRequest(request, body, reply, disconnected))
             with self._limited("shims", _MAX_SHIMS):
                 pipe, early = await reply.switch(HttpResponse(101, b"", [], 0, request.body))
-                await self._serve_shim(self._endpoints[name].endpoint, pipe, early)
-        else:
-            await self._endpoints[name].serve(request, body, reply, disconnected)
+                return await _serve_shim(sessions.endpoint, pipe, early, limit)
 
-    async def _open(self, name: str) -> None:
+    async def _open(self, name: str) -> _HttpSessions:
         if name not in self._endpoints:
             self._endpoints[name] = _HttpSessions(Endpoint(name, self._host))
             await self._endpoints[name].endpoint.update(self._granted[name])
+        return self._endpoints[name]
 
     async def send(self, name: str, params: dict[str, Any], on_send: Callable[[], None]) -> tuple[bool, str]:
         """Make an approved tool call. Returns whether it succeeded, and the start of its result."""
         try:
             if name not in self._granted:
                 raise refuse_server(self._host, name, "tools/call", params)
-            await self._open(name)
-            result = await self._endpoints[name].endpoint.guard.call_approved(params, on_send)
+            result = await (await self._open(name)).endpoint.guard.call_approved(params, on_send)
         except MCPError as error:
             raise SbxError(one_line(error.message.removeprefix("sbx: "), 300), "see `sbx log`") from None
         return not result.get("isError"), excerpt(result.get("content", ""), self._host.scrubber)
@@ -349,17 +319,16 @@ class Gateway:
         # Not 403: clients take that as a prompt to log in, and do not show it to the agent.
         return _error_response(404 if is_shim else 200, error, asked.id)
 
-    async def _serve_shim(self, endpoint: Endpoint, pipe: Pipe, early: bytes) -> None:
-        backlog = [early] if early else []
 
-        async def read() -> bytes:
-            return backlog.pop() if backlog else await pipe.read()
+async def _serve_shim(endpoint: Endpoint, pipe: Pipe, early: bytes, limit: int) -> None:
+    backlog = [early] if early else []
 
-        writer = LineWriter(pipe.write)
-        reader = LineReader(
-            read, self._host.context.settings.mcp.max_request, lambda line, is_message: None, writer
-        )
-        await endpoint.sdk.run(reader, writer, endpoint.sdk.create_initialization_options())
+    async def read() -> bytes:
+        return backlog.pop() if backlog else await pipe.read()
+
+    writer = LineWriter(pipe.write)
+    reader = LineReader(read, limit, lambda line, is_message: None, writer)
+    await endpoint.sdk.run(reader, writer, endpoint.sdk.create_initialization_options())
 
 
 async def _read_body(request: HttpRequest, reply: ResponseWriter, limit: int) -> bytes:
@@ -380,7 +349,7 @@ async def _read_body(request: HttpRequest, reply: ResponseWriter, limit: int) ->
 async def _respond(request: HttpRequest, reply: ResponseWriter, response: HttpResponse) -> None:
     if request.method == b"HEAD":
         response.body.take()
-    await send_whole(reply, response)
+    await messages.send_whole(reply, response)
 
 
 def _not_http(error: MalformedError) -> HttpResponse:
@@ -389,5 +358,4 @@ def _not_http(error: MalformedError) -> HttpResponse:
 
 def _error_response(status: int, error: MCPError, request_id: int | str | None = None) -> HttpResponse:
     details = {"code": error.code, "message": error.message}
-    message = {"jsonrpc": types.JSONRPC_VERSION, "id": request_id, "error": details}
-    return json_response(status, msgspec.json.encode(message))
+    return json_response(status, msgspec.json.encode({"jsonrpc": "2.0", "id": request_id, "error": details}))

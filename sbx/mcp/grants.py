@@ -6,7 +6,7 @@ Grants are stored in the sandbox's folder, so `sbx rm` removes them.
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NamedTuple
@@ -151,21 +151,13 @@ def _fits(text: str, glob: str) -> bool:
     return not _UPWARD.search(unquote(unquote(text)))
 
 
-def rules_for(grant: McpGrant, tool: str) -> list[ArgumentRule]:
-    return [rule for rule in grant.arguments if matching(tool, [rule.tool])]
-
-
-def judge_arguments(
-    rules: list[ArgumentRule],
-    arguments: Mapping[str, Any],
-    resolve: Callable[[str], str] = os.path.realpath,
-) -> McpDecision | None:
+def judge_arguments(rules: list[ArgumentRule], arguments: Mapping[str, Any]) -> McpDecision | None:
     """The denial, if any. Each argument that has rules must be there and meet one of them."""
     for argument in dict.fromkeys(rule.argument for rule in rules):
         choices = [rule for rule in rules if rule.argument == argument]
         found = _find(arguments, argument)
         values = found if isinstance(found, list) else [found]
-        if not values or not all(any(_meets(value, rule, resolve) for rule in choices) for value in values):
+        if not values or not all(any(_meets(value, rule) for rule in choices) for value in values):
             wanted = " or ".join(_WANTED[rule.test].format(rule.value) for rule in choices)
             return McpDecision("deny", str(choices[0]), f'needs its argument "{argument}" to {wanted}')
     return None
@@ -185,7 +177,7 @@ def _find(value: Any, dotted: str) -> Any:
     return value
 
 
-def _meets(value: Any, rule: ArgumentRule, resolve: Callable[[str], str]) -> bool:
+def _meets(value: Any, rule: ArgumentRule) -> bool:
     if not isinstance(value, str | int | float):
         return False
     text = value if isinstance(value, str) else json.dumps(value)
@@ -198,7 +190,7 @@ def _meets(value: Any, rule: ArgumentRule, resolve: Callable[[str], str]) -> boo
     if len(text) > _MAX_MATCHED or "\0" in text or not path.is_absolute() or ".." in path.parts:
         return False
     try:
-        return PurePosixPath(resolve(text)).is_relative_to(rule.value)
+        return PurePosixPath(os.path.realpath(text)).is_relative_to(rule.value)
     except (OSError, ValueError, RecursionError):
         return False
 

@@ -9,7 +9,6 @@ Invariants:
 
 import asyncio
 import contextlib
-import functools
 import hashlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -139,18 +138,17 @@ class McpGuard:
             await old.shut_down("was stopped, because its grant changed or ended")
 
     def _on_notification(self, method: str, params: Json) -> None:
-        grant = self.grant
-        if grant is None:
+        if self.grant is None:
             return
         if method.endswith("/list_changed"):
             self._forward_notification(method, {})
-        elif grant.sensitive and self.name not in self._host.read_from:
+        elif self.grant.sensitive and self.name not in self._host.read_from:
             return
         elif method == "notifications/message":
             self._forward_notification(method, params)
         elif method == "notifications/resources/updated":
             uri = str(params.get("uri"))
-            if grants.judge_resource(grant, uri).decision == "allow":
+            if grants.judge_resource(self.grant, uri).decision == "allow":
                 self._forward_notification(method, {"uri": uri})
 
     def granted(self, method: str, params: Json) -> tuple[McpGrant, Backend]:
@@ -164,7 +162,7 @@ class McpGuard:
         limit = self._host.context.settings.mcp.max_calls
         if self.calls >= limit:
             why = f"must wait: {limit} calls to this server are under way"
-            raise self._refuse(method, params, McpDecision("deny", "max_calls", why))
+            raise self._refuse(method, params, "max_calls", why)
         self.calls += 1
         try:
             yield backend
@@ -236,18 +234,32 @@ class McpGuard:
     ) -> Json:
         host, about = self._host, _description(self._host, self.name, method, params)
         try:
-            verdict = await self._admit(method, params, is_approved=on_send is not None)
+            rule = await self._admit(method, params, is_approved=on_send is not None)
         except ServerError as error:
             host.record("mcp", **about, decision="deny", rule="server failed", error=error.message)
             raise
         grant, backend = self.granted(method, params)
-        number = host.record("mcp", **about, decision="allow", rule=verdict.rule)
+        number = host.record("mcp", **about, decision="allow", rule=rule)
         if grant.sensitive:
             host.mark_read(self.name)
         if on_send:
             on_send()
-        guarded = hooks._replace(ask=functools.partial(self._relay, hooks, method, params, host.read_from))
-        return await self._timed(number, about, backend.request(method, params, guarded))
+        read_from = host.read_from
+
+        async def relay(question: str, asked: Json) -> Json:
+            """Forward the server's request to the agent. The reply is input to the call, so it is checked."""
+            subject = _description(host, self.name, question, {"name": _subject(method, params)[1]})
+            entry = host.record("mcp", **subject, decision="allow", rule=f"--{question.partition('/')[0]}")
+            answer = await self._timed(entry, subject, hooks.ask(question, asked))
+            verdict = await self._judge(method, params)
+            if set(host.read_from) - {*read_from, self.name}:
+                why = "gets no answer: the sandbox has since read sensitive data"
+                raise self._refuse(method, params, "sensitive", why)
+            if verdict.decision == "deny":
+                raise self._refuse(method, params, verdict.rule, verdict.reason)
+            return {key: value for key, value in answer.items() if key != "_meta"}
+
+        return await self._timed(number, about, backend.request(method, params, hooks._replace(ask=relay)))
 
     async def _timed(self, number: int, about: Json, work: Awaitable[Json]) -> Json:
         began, outcome = time.monotonic(), "cancelled"
@@ -284,31 +296,30 @@ class McpGuard:
             "was not called, since this is one of several attempts. Go on without it. It is kept as action "
             f"{self._host.propose(self.name, params, summary)[:12]}, which the user can send later"
         )
-        raise self._refuse("tools/call", params, McpDecision("deny", "held", why))
+        raise self._refuse("tools/call", params, "held", why)
 
-    async def _admit(self, method: str, params: Json, is_approved: bool) -> McpDecision:
-        verdict = await self._judge(method, params)
-        if verdict.decision != "deny" and is_approved:
-            return McpDecision("allow", f"approved, {verdict.rule}")
-        if verdict.decision != "deny" and method == "tools/call" and self._host.context.sandbox.holds_writes:
+    async def _admit(self, method: str, params: Json, is_approved: bool) -> str:
+        """The rule that allows the request, once the user has approved it where that is needed."""
+        decision, rule, reason = await self._judge(method, params)
+        if decision == "deny":
+            raise self._refuse(method, params, rule, reason)
+        if is_approved:
+            return f"approved, {rule}"
+        if method == "tools/call" and self._host.context.sandbox.holds_writes:
             self._hold_if_write(params)
-        if verdict.decision == "ask":
-            kind, name = _subject(method, params)
-            summary = f"{self.name} ({verdict.rule}): {kind} {self._for_approval(name, params)}"
-            # "Always" can override --ask-tool, but only `declassify` clears the sensitive mark.
-            always = (
-                None if self._others_read() else functools.partial(self._host.approve_always, self.name, name)
-            )
-            action = {"server": self.name, "method": method, "params": params}
-            if objection := await self._host.objection(summary, action, always):
-                raise self._refuse(
-                    method, params, McpDecision("deny", verdict.rule, f"needs approval: {objection}")
-                )
-            again = await self._judge(method, params)
-            verdict = again if again.decision == "deny" else McpDecision("allow", f"approved, {verdict.rule}")
-        if verdict.decision == "deny":
-            raise self._refuse(method, params, verdict)
-        return verdict
+        if decision == "allow":
+            return rule
+        kind, name = _subject(method, params)
+        summary = f"{self.name} ({rule}): {kind} {self._for_approval(name, params)}"
+        # "Always" can override --ask-tool, but only `declassify` clears the sensitive mark.
+        always = None if self._others_read() else lambda: self._host.approve_always(self.name, name)
+        action = {"server": self.name, "method": method, "params": params}
+        if objection := await self._host.objection(summary, action, always):
+            raise self._refuse(method, params, rule, f"needs approval: {objection}")
+        again = await self._judge(method, params)
+        if again.decision == "deny":
+            raise self._refuse(method, params, again.rule, again.reason)
+        return f"approved, {rule}"
 
     def _others_read(self) -> str:
         return ", ".join(name for name in self._host.read_from if name != self.name)
@@ -319,9 +330,9 @@ class McpGuard:
         if kind == "tool":
             tools = await backend.listing(Upstream.tools) if grants.names_tool(grant, name) else {}
             verdict = grants.judge_tool(grant, name, tools.get(name))
-            if verdict.decision != "deny" and (rules := grants.rules_for(grant, name)):
-                arguments = params.get("arguments", {})
-                denial = await asyncio.to_thread(grants.judge_arguments, rules, arguments)
+            rules = [rule for rule in grant.arguments if grants.matching(name, [rule.tool])]
+            if verdict.decision != "deny" and rules:
+                denial = await asyncio.to_thread(grants.judge_arguments, rules, params.get("arguments", {}))
                 verdict = denial or verdict
         else:
             verdict = (grants.judge_prompt if kind == "prompt" else grants.judge_resource)(grant, name)
@@ -331,36 +342,11 @@ class McpGuard:
             return McpDecision("ask", f"has read from sensitive {others}")
         return verdict
 
-    def _refuse(self, method: str, params: Json, verdict: McpDecision) -> MCPError:
+    def _refuse(self, method: str, params: Json, rule: str, reason: str) -> MCPError:
         about = _description(self._host, self.name, method, params)
         with contextlib.suppress(SbxError):
-            self._host.record("mcp", **about, decision="deny", rule=verdict.rule, reason=verdict.reason)
+            self._host.record("mcp", **about, decision="deny", rule=rule, reason=reason)
         what = f'{_subject(method, params)[0]} "{about["tool"]}"' if about["tool"] else "this request"
-        remedy = (
-            f"; the user decides with `sbx mcp grant {self.name}`"
-            if verdict.rule in ("no grant", "pin")
-            else ""
-        )
-        return refusal(f'{what} of MCP server "{self.name}" {verdict.reason}{remedy}')
-
-    async def _relay(
-        self,
-        hooks: CallerHooks,
-        method: str,
-        params: Json,
-        read_from: tuple[str, ...],
-        question: str,
-        asked: Json,
-    ) -> Json:
-        """Forward a server's request to the agent. The reply is input to the call, so it is checked too."""
-        about = _description(self._host, self.name, question, {"name": _subject(method, params)[1]})
-        number = self._host.record("mcp", **about, decision="allow", rule=f"--{question.partition('/')[0]}")
-        answer = await self._timed(number, about, hooks.ask(question, asked))
-        verdict = await self._judge(method, params)
-        if set(self._host.read_from) - {*read_from, self.name}:
-            verdict = McpDecision(
-                "deny", "sensitive", "gets no answer: the sandbox has since read sensitive data"
-            )
-        if verdict.decision == "deny":
-            raise self._refuse(method, params, verdict)
-        return {key: value for key, value in answer.items() if key != "_meta"}
+        if rule in ("no grant", "pin"):
+            reason += f"; the user decides with `sbx mcp grant {self.name}`"
+        return refusal(f'{what} of MCP server "{self.name}" {reason}')

@@ -54,19 +54,15 @@ class ToolLimits:
         for key in ("disabledMcpServers", "disabledMcpjsonServers"):
             off += self._all("projects", self._project, key)
         denied, prefix = self._all("permissions", "deny"), f"mcp__{label}__"
-        if (
-            label in off
-            or f"mcp__{label}" in denied
-            or any(label not in each for each in self._lists("mcp", "allowed"))
-        ):
+        is_allowed = all(label in each for each in self._lists("mcp", "allowed"))
+        if label in off or f"mcp__{label}" in denied or not is_allowed:
             raise ValueError("it is disabled in that file")
         # Copilot's `tools` is a list. Codex has a table of that name, for something else.
         keys = (*ONLY, "tools") if isinstance(entry.get("tools"), list) else ONLY
         if lists := [_names(entry[key], key) for key in keys if entry.get(key) not in (None, ["*"])]:
+            in_all = [name for name in lists[0] if all(name in each for each in lists)]
             # Gemini allows "name(arguments)".
-            server.only_tools = [
-                name.partition("(")[0] for name in lists[0] if all(name in each for each in lists)
-            ]
+            server.only_tools = [name.partition("(")[0] for name in in_all]
         server.hidden_tools = [name for key in HIDDEN for name in _names(entry.get(key) or [], key)]
         server.hidden_tools += [rule.removeprefix(prefix) for rule in denied if rule.startswith(prefix)]
         notes = []
@@ -74,9 +70,8 @@ class ToolLimits:
             notes.append(f"offers only: {some(server.only_tools, 20) or 'no tool'}")
         if server.hidden_tools:
             notes.append(f"never offers: {some(server.hidden_tools, 20)}")
-        if asking := [
-            rule.removeprefix(prefix) for rule in self._all("permissions", "ask") if rule.startswith(prefix)
-        ]:
+        rules = self._all("permissions", "ask")
+        if asking := [rule.removeprefix(prefix) for rule in rules if rule.startswith(prefix)]:
             notes.append(
                 f"not carried over: asking before {some(asking, 20)}; `sbx mcp grant --ask-tool` does that"
             )
@@ -193,17 +188,13 @@ def _servers_in(document: Any, path: Path, project: Path) -> list[Found]:
     tool_limits = ToolLimits([document, *map(_parse, filter(Path.is_file, _settings_beside(path)))], project)
     for label, table in _tables(document, path, project):
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", label).strip("-_")[:63]
-        each = Found(
-            name or label, str(path), notes=[f"renamed from {label!r}"] if name and name != label else []
-        )
+        notes = [f"renamed from {label!r}"] if name and name != label else []
+        each = Found(name or label, str(path), notes=notes)
         try:
             each.server = _EntryConverter(each, project).server(msgspec.convert(table, _Entry, strict=False))
             each.notes += tool_limits.apply(label, table, each.server)
-            if lost := [
-                key
-                for key, value in table.items()
-                if key not in _KNOWN_KEYS and (key != "tools" or isinstance(value, dict))
-            ]:
+            known = _KNOWN_KEYS if isinstance(table.get("tools"), dict) else {*_KNOWN_KEYS, "tools"}
+            if lost := [key for key in table if key not in known]:
                 each.notes.append(f"not carried over: {some(lost, 20)}")
             if each.server.url and not any(map(is_credential, each.server.headers)):
                 each.notes.append(f"no login is carried over; if it needs one: sbx mcp login {each.name}")
@@ -219,11 +210,8 @@ def _settings_beside(path: Path) -> list[Path]:
     if path.name not in (".claude.json", ".mcp.json"):
         return []
     folders = (path.parent / ".claude", Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude"))
-    return [
-        folder / name
-        for folder in dict.fromkeys(folders)
-        for name in ("settings.json", "settings.local.json")
-    ]
+    names = ("settings.json", "settings.local.json")
+    return [folder / name for folder in dict.fromkeys(folders) for name in names]
 
 
 def _text(path: Path, limit: int = _MAX_FILE) -> str:
@@ -256,15 +244,11 @@ def _tables(document: Any, path: Path, project: Path) -> Iterator[tuple[str, Any
         ("mcp.servers",),
     )
     # A plugin's file may be the table of servers itself.
-    if isinstance(document, dict) and not document.keys() & {place[0] for place in places}:
-        yield from (
-            (name, each)
-            for name, each in document.items()
-            if isinstance(each, dict)
-            and each.keys() & {"command", "url"}
-            and (path.name.endswith("mcp.json") or is_plugin(_plugin_root(path)))
-            and path.name != "plugin.json"
-        )
+    is_bare = isinstance(document, dict) and not document.keys() & {place[0] for place in places}
+    if is_bare and path.name != "plugin.json" and (path.match("*mcp.json") or is_plugin(_plugin_root(path))):
+        for name, each in document.items():
+            if isinstance(each, dict) and each.keys() & {"command", "url"}:
+                yield name, each
     for place in places:
         if isinstance(table := _lookup(document, place), dict):
             yield from table.items()
@@ -280,14 +264,12 @@ class _EntryConverter:
         self._found = found
         self._is_gemini = ".gemini" in Path(found.source).parts
         self._project = project
-        self._known = dict.fromkeys(
-            ("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR"), str(project)
-        ) | {
+        self._known = {
+            **dict.fromkeys(("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR"), str(project)),
             "workspaceFolderBasename": project.name,
             "userHome": str(Path.home()),
-            "pathSeparator": "/",
+            **dict.fromkeys(("pathSeparator", "/"), "/"),
             **dict.fromkeys(("CLAUDE_PLUGIN_ROOT", "extensionPath"), str(_plugin_root(Path(found.source)))),
-            "/": "/",
         }
 
     def server(self, entry: _Entry) -> ServerConfig:

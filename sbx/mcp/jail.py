@@ -19,17 +19,7 @@ from sbx.base.errors import SbxError
 from sbx.base.process import find_program, memory_file
 from sbx.http.names import classify_address, own_addresses, special_ranges
 from sbx.mcp import reach
-from sbx.mcp.reach import (
-    NO_JAIL,
-    SYSTEM,
-    Jail,
-    Surroundings,
-    interpreter_of,
-    is_plugin,
-    is_script,
-    named_paths,
-    writer_of,
-)
+from sbx.mcp.reach import NO_JAIL, SYSTEM, Jail, Surroundings, is_plugin, is_script, named_paths, writer_of
 from sbx.mcp.servers import Folder, ServerConfig
 
 # Reserved for documentation. The usual 10.0.2.0/24 would hide a part of many private networks.
@@ -82,6 +72,7 @@ _LOCALHOST = ("127.0.0.1", "::1")
 _START_TIMEOUT = 30
 _MAX_CONNECTIONS = 128
 _HINT = "`sbx doctor` checks this host"
+_NEEDS_TUN = "a jail's network needs /dev/net/tun, open to all users"
 _OFFLINE = "a server that needs no network takes --no-network"
 
 
@@ -191,10 +182,8 @@ class Network:
             if not poller.poll(_START_TIMEOUT * 1000) or not lifeline.recv(1):
                 os.set_blocking(log.fileno(), False)
                 said = log.read() or b""
-                if b"/dev/net/tun" in said:
-                    hint = f"a jail's network needs /dev/net/tun, open to all users; {otherwise}"
-                    raise process.failure("slirp4netns", said, hint)
-                raise process.failure("slirp4netns", said, f"{_HINT}; {otherwise}")
+                hint = _NEEDS_TUN if b"/dev/net/tun" in said else _HINT
+                raise process.failure("slirp4netns", said, f"{hint}; {otherwise}")
 
     def _open_inside(self, addresses: set[str]) -> list[socket.socket]:
         """A socket of the jail's network, and then one that listens there on each of the addresses."""
@@ -392,9 +381,8 @@ def _folders(jail: Jail, restricted: RestrictedPaths, handles: list[int]) -> lis
     for folder in jail.folders:
         if any(Path(folder.path).is_relative_to(path) for path in restricted.hidden):
             raise SbxError(f"{folder.path} is hidden from the sandbox", "give the server another folder")
-        bind(
-            folder.path, folder.read_only or any(map(Path(folder.path).is_relative_to, restricted.protected))
-        )
+        is_protected = any(map(Path(folder.path).is_relative_to, restricted.protected))
+        bind(folder.path, folder.read_only or is_protected)
     hidden = _outermost(path for path in restricted.hidden if holders(path) and _is_real(path))
     protected = _outermost(path for path in restricted.protected if is_writable(path) and _is_real(path))
     # Mount each parent too. A mount point cannot be renamed, so a restricted path cannot be moved away.
@@ -405,11 +393,10 @@ def _folders(jail: Jail, restricted: RestrictedPaths, handles: list[int]) -> lis
     for path in protected:
         bind(path, True)
     for path in hidden:
-        words += (
-            ["--tmpfs", path, "--remount-ro", path]
-            if os.path.isdir(path)
-            else ["--ro-bind", "/dev/null", path]
-        )
+        if os.path.isdir(path):
+            words += ["--tmpfs", path, "--remount-ro", path]
+        else:
+            words += ["--ro-bind", "/dev/null", path]
     return words
 
 
@@ -441,7 +428,7 @@ def _installations(command: list[str], env: Mapping[str, str], around: Surroundi
     # uvx starts the uv beside it, and the scripts of a movable Python environment the Python beside them.
     beside = [str(Path(command[0]).resolve().with_name(name)) for name in ("python", "uv")]
     scripts = filter(is_script, named_paths(ServerConfig(command=command, env=dict(env))))
-    for path in (command[0], *scripts, interpreter_of(command[0], env["PATH"]) or "", *beside):
+    for path in (command[0], *scripts, reach.interpreter_of(command[0], env["PATH"]) or "", *beside):
         if os.path.isabs(path) and os.path.isfile(path) and writer_of(path, around.writable) is None:
             while os.path.islink(path):
                 yield _installation(Path(path), around)
@@ -458,9 +445,8 @@ def _installation(file: Path, around: Surroundings) -> str:
         return str(Path(*file.parts[: file.parts.index("node_modules") + 1]))
     prefix = file.parent.parent
     is_managed = file.parent.name == "shims" and (prefix / "versions").is_dir()  # by pyenv and its kind
-    if is_managed or (
-        file.parent.name == "bin" and (prefix / "lib").is_dir() and prefix != Path.home() / ".local"
-    ):
+    is_prefix = file.parent.name == "bin" and (prefix / "lib").is_dir() and prefix != Path.home() / ".local"
+    if is_managed or is_prefix:
         folders = [prefix]
     else:
         near = file.parents[:3] if is_script(str(file)) else ()
@@ -469,8 +455,7 @@ def _installation(file: Path, around: Surroundings) -> str:
     for folder in folders[:1]:
         real = folder.resolve()
         # A workspace has hidden files, which only a jail's own folders mask.
-        if not around.is_private(str(real)) and not any(
-            each.is_relative_to(real) for each in around.writable
-        ):
+        holds_workspace = any(each.is_relative_to(real) for each in around.writable)
+        if not around.is_private(str(real)) and not holds_workspace:
             return str(folder)
     return str(file)

@@ -8,7 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -68,21 +68,15 @@ class Package(NamedTuple):
         return self._command(done.stdout, Path)
 
     def install_in_jail(
-        self,
-        env: Mapping[str, str],
-        loopback: Iterable[tuple[str, int]],
-        around: Surroundings,
-        timeout: float,
+        self, env: Mapping[str, str], loopback: list[tuple[str, int]], around: Surroundings, timeout: float
     ) -> list[str]:
         """Returns the server's command, for a jail that has the store. This one has no other folder."""
         folder, handles = self.store, list[int]()
         inside = {"npm_config_cache": f"{PACKAGES}/npm", "UV_CACHE_DIR": f"{PACKAGES}/uv"}
         others = "npm_config_" if self.client.name == "uvx" else "uv_"
-        inside |= {
-            key: value
-            for key, value in env.items()
-            if not (_PLACES.fullmatch(key) or key.lower().startswith((others, "pip_")))
-        }
+        for key, value in env.items():
+            if not (_PLACES.fullmatch(key) or key.lower().startswith((others, "pip_"))):
+                inside[key] = value
         if not any(reach.uv_pythons().glob("*/bin")):
             inside["UV_PYTHON_INSTALL_DIR"] = f"{PACKAGES}/python"
         files = reach.client_files(self.client.name, inside, HOME, around.writable)
@@ -221,17 +215,13 @@ def surroundings(sandbox: SandboxRecord | None) -> Surroundings:
         synced = [Path(each.project) for each in others if each.workspace == "sync"]
         return Surroundings(guest_writable(None), _is_private, synced=synced)
     is_synced = sandbox.workspace == "sync"
-    project = [
-        Folder(each.host, each.read_only or is_synced)
-        for each in _reached(sandbox)
-        if each not in sandbox.mounts
-    ]
+    reached = [each for each in _reached(sandbox) if each not in sandbox.mounts]
+    project = [Folder(each.host, each.read_only or is_synced) for each in reached]
     own = [Path(each.path) for each in project]
     foreign = {Path(each.project) for each in (*others, sandbox) if each.workspace != "none"}
     foreign -= {*own, *(Path(each.host) for each in sandbox.mounts)}
-    return Surroundings(
-        guest_writable(sandbox), _is_private, project, own if is_synced else [], sorted(foreign)
-    )
+    synced = own if is_synced else []
+    return Surroundings(guest_writable(sandbox), _is_private, project, synced, sorted(foreign))
 
 
 def check_can_start(config: ServerConfig) -> None:
@@ -249,16 +239,13 @@ def launch_inputs(server: ServerConfig, sandbox: SandboxRecord) -> object:
     stored, writable = secrets.stored() if server.secrets else {}, writable_folders()
     jail = jail_of(server, surroundings(sandbox))
     held = [Path(each.path) for each in jail.folders] if jail else []
+    projects = {(each.project, each.workspace) for each in store.sandboxes() if each.workspace != "none"}
     return (
         [stored.get(name) for name in server.secrets.values()],
         reach.pointed_at(server, writable),
         [reach.writer_of(word, writable) for word in server.command[:1]],
         jail,
-        {
-            (each.project, each.workspace)
-            for each in store.sandboxes()
-            if each.workspace != "none" and _overlap(held, [Path(each.project)])
-        },
+        {(project, mode) for project, mode in projects if _overlap(held, [Path(project)])},
     )
 
 
@@ -298,9 +285,8 @@ def prepare_launch(
     launch = Launch(server)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(launch.close)
-        launch.secret_values = {
-            key: secrets.read(secrets.require(name)) for key, name in server.secrets.items()
-        }
+        for key, name in server.secrets.items():
+            launch.secret_values[key] = secrets.read(secrets.require(name))
         if server.oauth:
             from sbx.mcp import oauth
 
@@ -367,17 +353,15 @@ def _prepare_command(
         network |= dict.fromkeys(reach.CA_VARIABLES, bundle)
     network = reach.inherited_cas() | network
     settings |= network
-    settings |= {
-        key: value
-        for key, value in server.env.items()
-        if key in network or key.lower().endswith("_proxy") or key.lower().startswith(_CLIENT_SETTINGS)
-    }
+    for key, value in server.env.items():
+        if key in network or key.lower().endswith("_proxy") or key.lower().startswith(_CLIENT_SETTINGS):
+            settings[key] = value
     launch.network = {} if launch.jail and not launch.jail.network else network
     package = _package_named_by(server.command)
     if (held := launch.jail) is None:
-        launch.command = (
-            package.install_on_host(env | settings, launch.folder, timeout) if package else server.command
-        )
+        launch.command = server.command
+        if package:
+            launch.command = package.install_on_host(env | settings, launch.folder, timeout)
         launch.env = env | network | server.env | launch.secret_values
         return
 
@@ -391,9 +375,8 @@ def _prepare_command(
     # A server's own variables may come from a project's file, so they open no port.
     granted = [("localhost", port) for port in held.host_ports]
     if package:
-        proxies = {
-            key: settings[key] for key in settings.keys() - server.env if key.lower().endswith("_proxy")
-        }
+        inherited = settings.keys() - server.env
+        proxies = {key: settings[key] for key in inherited if key.lower().endswith("_proxy")}
         sources = [*reach.loopback_addresses(proxies | mirrors), *granted]
         command = package.install_in_jail(env | settings, sources, around, timeout)
         packages = Folder(str(package.store), read_only=True)

@@ -88,6 +88,7 @@ def auth_for(
     assert server.url and server.oauth
     client = server.oauth
     document = client.client_id if _is_document(client) else None
+    redirect = f"http://localhost:{client.callback_port}/callback" if client.callback_port else None
     try:
         settings = oauth.ServerSettings(
             client=None if document else _registered(client),
@@ -96,9 +97,7 @@ def auth_for(
             skip_issuer_metadata_validation=client.lax_issuer,
             grant=oauth.client_credentials if client.machine and client.issuer else None,
             scopes=client.scopes if client.machine else client.scopes or None,
-            redirect_uri=f"http://localhost:{client.callback_port}/callback"
-            if client.callback_port
-            else None,
+            redirect_uri=redirect,
             # The user registered this client, and its address, for this one authorization server.
             allow_fixed_redirect_uri=bool(client.client_id or client.callback_port),
         )
@@ -124,13 +123,12 @@ def _is_document(client: OAuthClient) -> bool:
 def _registered(client: OAuthClient) -> oauth.RegisteredClient | None:
     if not (client.client_id and client.issuer):
         return None
+    key = client.private_key
     return oauth.RegisteredClient(
         issuer=client.issuer,
         client_id=client.client_id,
         client_secret=secrets.read(secrets.require(client.client_secret)) if client.client_secret else None,
-        assertion_provider=_assertions(client.client_id, Path(client.private_key))
-        if client.private_key
-        else None,
+        assertion_provider=_assertions(client.client_id, Path(key)) if key else None,
     )
 
 
@@ -182,13 +180,12 @@ async def log_in(
 
 def drop_tokens(name: str, server: ServerConfig, network: NetworkSettings) -> None:
     """They are deleted even if the authorization server does not take them back."""
-    revoked = False
+    outcome = "deleted, but not revoked"
     with contextlib.suppress(oauth.OAuthError, SbxError, OSError):
-        revoked = asyncio.run(auth_for(server, network).delete_tokens())
+        if asyncio.run(auth_for(server, network).delete_tokens()):
+            outcome = "deleted and revoked"
     TokenStore(server).clear()
-    events.notice(
-        f'The tokens of "{name}" are deleted' + (" and revoked." if revoked else ", but not revoked.")
-    )
+    events.notice(f'The tokens of "{name}" are {outcome}.')
 
 
 def explain(name: str, error: oauth.OAuthError) -> str:

@@ -3,6 +3,7 @@
 They run outside the sandboxes, and none can be used until it is granted.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -18,32 +19,9 @@ from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageEr
 from sbx.base.text import one_line
 from sbx.base.values import Duration
 from sbx.config.settings import load_settings
-from sbx.mcp import grants, importing, launch, reach
-from sbx.mcp.grants import (
-    HOST,
-    ArgumentRule,
-    McpGrant,
-    McpGrants,
-    grants_path,
-    load_grants,
-    matching,
-    tool_status,
-)
-from sbx.mcp.importing import Found
-from sbx.mcp.launch import prepare_launch, surroundings
-from sbx.mcp.servers import (
-    Folder,
-    OAuthClient,
-    ServerConfig,
-    Servers,
-    check_definition,
-    check_login,
-    is_credential,
-    load_servers,
-    require_server,
-    servers_path,
-    upgrade_notice,
-)
+from sbx.mcp import grants, importing, launch, reach, servers
+from sbx.mcp.grants import ArgumentRule, McpGrant, McpGrants, grants_path, load_grants, matching, tool_status
+from sbx.mcp.servers import Folder, OAuthClient, ServerConfig, Servers, require_server, servers_path
 from sbx.mcp.step import offer_of, save_grant
 from sbx.policy import store as policy_store
 from sbx.sandbox import client as control
@@ -70,7 +48,7 @@ class GrantProposal(msgspec.Struct):
 
     @property
     def url(self) -> str:
-        return f"http://{HOST}/{self.server}"
+        return f"http://{grants.HOST}/{self.server}"
 
     def tools(self, status: str) -> list[str]:
         return [name for name, tool in self.grant.pins.items() if tool_status(self.grant, tool) == status]
@@ -84,7 +62,7 @@ class ToolListing(msgspec.Struct):
 
 
 def server_names() -> list[str]:
-    return list(load_servers())
+    return list(servers.load_servers())
 
 
 def _current_grant(sandbox: SandboxRecord | None, server: str, config: ServerConfig) -> McpGrant | None:
@@ -109,9 +87,7 @@ def propose_grant(
     """Starts the server for a moment. Globs or argument rules that are given replace the earlier ones."""
     config, sandbox = require_server(server), store.reserve(name)
     before = _current_grant(sandbox, server, config)
-    after = (
-        replace(before) if before else McpGrant(server=config.id, tools=["*"], resources=["*"], prompts=["*"])
-    )
+    after = before or McpGrant(server=config.id, tools=["*"], resources=["*"], prompts=["*"])
     if tools or ask_tools or resources or prompts:
         after = replace(after, tools=[*tools], ask_tools=[*ask_tools], approved=[], revoked_tools=[])
         after = replace(after, resources=[*resources], prompts=[*prompts])
@@ -121,9 +97,7 @@ def propose_grant(
     offer = offer_of(server, config, sandbox, after)
     grants.pin(after, offer)
     if tools and offer.tools and not after.pins:
-        raise UsageError(
-            f'no tool of "{server}" matches {", ".join(tools)}', f"`sbx mcp tools {server}` lists them"
-        )
+        raise _no_match(server, ", ".join(tools))
     _check_names(after, list(offer.tools), server, arguments)
     differences = list(grants.differences(before, after, offer)) if before else []
     return GrantProposal(sandbox.id, sandbox.name, server, after, differences)
@@ -137,17 +111,21 @@ def accept_grant(proposal: GrantProposal) -> None:
     control.reload(sandbox)
 
 
+def _no_match(server: str, glob: str) -> UsageError:
+    return UsageError(f'no tool of "{server}" matches {glob}', f"`sbx mcp tools {server}` lists them")
+
+
 def _check_names(grant: McpGrant, offered: list[str], server: str, rules: Sequence[ArgumentRule]) -> None:
     """A misspelt restriction would restrict nothing, so it is an error. A misspelt permission only warns."""
-    hint = f"`sbx mcp tools {server}` lists them"
     for glob in (*grant.tools, *grant.ask_tools):
         if glob != "*" and not any(matching(name, [glob]) for name in offered):
+            error = _no_match(server, glob)
             if glob in grant.ask_tools:
-                raise UsageError(f'no tool of "{server}" matches {glob}', hint)
-            events.warn(f'no tool of "{server}" matches {glob}; {hint}')
+                raise error
+            events.warn(f"{error.message}; {error.hint}")
     for rule in rules:
         if not any(matching(name, [rule.tool]) for name in offered):
-            raise UsageError(f'no tool of "{server}" matches {rule.tool}', hint)
+            raise _no_match(server, rule.tool)
         for name, tool in grant.pins.items():
             known = set(tool.get("inputSchema", {}).get("properties", {}))
             if matching(name, [rule.tool]) and not {rule.argument, rule.argument.partition(".")[0]} & known:
@@ -213,11 +191,11 @@ def list_tools(name: str | None, server: str) -> ToolListing:
 def declassify(name: str | None) -> list[str]:
     """Let it send data out without approval again. Returns the sensitive servers that it had read from."""
     sandbox = store.require(name)
-    if servers := policy_store.sensitive_servers(sandbox):
-        note(sandbox, "grant", of="mcp", event="declassified", servers=servers)
+    if read := policy_store.sensitive_servers(sandbox):
+        note(sandbox, "grant", of="mcp", event="declassified", servers=read)
         policy_store.clear_sensitive(sandbox)
         control.reload(sandbox)
-    return list(servers)
+    return list(read)
 
 
 class ServerInfo(msgspec.Struct):
@@ -246,7 +224,7 @@ def announce_upgrade() -> None:
         return
     with Servers.edit(servers_path()) as stored:
         if names := [name for name in stored.narrowed if name in stored.servers]:
-            events.warn(upgrade_notice(names))
+            events.warn(servers.upgrade_notice(names))
         for name in names:
             try:
                 launch.check_can_start(stored.servers[name])
@@ -264,7 +242,7 @@ def list_all() -> list[ServerInfo]:
                 users.setdefault(grant.server, []).append(sandbox.title)
         except SbxError as error:
             events.warn(error.message)
-    around = surroundings(None)
+    around = launch.surroundings(None)
     return [
         ServerInfo(
             name=name,
@@ -280,7 +258,7 @@ def list_all() -> list[ServerInfo]:
             only_tools=server.only_tools,
             hidden_tools=server.hidden_tools,
         )
-        for name, server in sorted(load_servers().items())
+        for name, server in sorted(servers.load_servers().items())
     ]
 
 
@@ -313,10 +291,10 @@ def parse_folder(text: str) -> Folder:
 def add(server: str, config: ServerConfig, *, replace: bool = False) -> None:
     """Replacing a server ends its grants. Paths in a command are taken from the current folder."""
     config.command = reach.anchored(config.command, Path.cwd()) if config.command else []
-    check_definition(server, config)
+    servers.check_definition(server, config)
     launch.check_can_start(config)
     _store_server(server, config, replace)
-    for key in filter(is_credential, (*config.env, *config.headers)):
+    for key in filter(servers.is_credential, (*config.env, *config.headers)):
         events.warn(f"{key} is stored in plain text; `sbx secret set` and --secret keep it safer")
 
 
@@ -339,7 +317,7 @@ def set_jail(
         config.folders = config.folders if folders is None else list(folders)
         config.network = config.network if network is None else network
         config.host_ports = config.host_ports if host_ports is None else list(host_ports)
-        check_definition(server, config)
+        servers.check_definition(server, config)
         launch.check_can_start(config)
     control.reload_all()
     events.notice(f'Changed "{server}". {_exposure(config)}')
@@ -363,7 +341,7 @@ def _exposure(config: ServerConfig) -> str:
     """Where the server runs and what it reaches, as a sentence."""
     if config.url:
         return "It is called from this host, outside the sandbox, whatever the sandbox's network rules say."
-    jail = reach.jail_of(config, surroundings(None))
+    jail = reach.jail_of(config, launch.surroundings(None))
     if jail is None:
         return "It runs on this host, outside the sandbox, with all your rights, and can read your keys."
     held = [f"{each.path} (read-only)" if each.read_only else each.path for each in jail.folders]
@@ -372,18 +350,18 @@ def _exposure(config: ServerConfig) -> str:
     network = "with the network" if jail.network else "no network"
     if jail.host_ports:
         network += f"; of this host's loopback, port {', '.join(map(str, jail.host_ports))}"
-    else:
-        network += ", not this host's loopback" if jail.network else ""
+    elif jail.network:
+        network += ", not this host's loopback"
     why = ""
     if not jail.network and config.network is None:
         why = " It works in a folder that a sandbox can write, so it gets the network only with --network."
     return f"It runs on this host, outside the sandbox, in a jail ({', '.join(held)}; {network}).{why}"
 
 
-def remove(servers: list[str]) -> None:
+def remove(names: list[str]) -> None:
     """Their grants end in every sandbox, and so do their logins."""
     with Servers.edit(servers_path()) as stored:
-        removed = {server: require_server(server) for server in servers}
+        removed = {server: require_server(server) for server in names}
         stored.servers = {name: each for name, each in stored.servers.items() if name not in removed}
     for server in removed:
         _revoke_everywhere(server)
@@ -401,10 +379,9 @@ def login(server: str, client: OAuthClient | None = None) -> None:
     from sbx.mcp import oauth, upstream
 
     config, settings, client = require_server(server), load_settings(), client or OAuthClient()
-    check_login(server, config, client)
+    servers.check_login(server, config, client)
     earlier = config.oauth
-    config.oauth = None
-    launched = prepare_launch(config, None, settings)
+    launched = launch.prepare_launch(replace(config, oauth=None), None, settings)
     config.oauth = replace(
         client if client.client_id or not earlier else earlier,
         backend=earlier.backend if earlier else chosen_backend(),
@@ -469,7 +446,7 @@ class ImportPreview(msgspec.Struct):
     exposure: str = ""
 
 
-def _preview(found: Found) -> ImportPreview:
+def _preview(found: importing.Found) -> ImportPreview:
     shown = ImportPreview(found.name, found.source, found.problem, found.reads, found.notes)
     if server := found.server:
         shown.remote, shown.target = bool(server.url), server.target
@@ -498,7 +475,7 @@ def import_servers(
             "no MCP servers were found", "name a file that has mcpServers, mcp_servers or servers"
         )
     found = [each for each in found if not only or each.name in only]
-    taken = set() if replace else set(load_servers())
+    taken = set() if replace else set(servers.load_servers())
     for each in found:
         try:
             if each.server:
@@ -507,7 +484,7 @@ def import_servers(
                     raise AlreadyExistsError(f"there is already a server of that name{flag}")
                 each.server.jailed = jailed or not each.server.command
                 each.server.folders = list(folders) if each.server.command else []
-                check_definition(each.name, each.server)
+                servers.check_definition(each.name, each.server)
                 launch.check_can_start(each.server)
                 taken.add(each.name)
         except SbxError as error:
@@ -523,9 +500,9 @@ def import_servers(
 
 def _move_credentials(server: str, config: ServerConfig) -> None:
     written = config.headers if config.url else config.env
-    for key in [
-        key for key, value in written.items() if is_credential(key) and value and value.isprintable()
-    ]:
+    for key in list(filter(servers.is_credential, written)):
+        if not (written[key] and written[key].isprintable()):
+            continue
         stem = secret = re.sub(r"[^a-z0-9]+", "-", f"mcp-{server}-{key}".lower())[:56].strip("-")
         number = 1
         while secret in secrets.stored():
@@ -536,21 +513,16 @@ def _move_credentials(server: str, config: ServerConfig) -> None:
         events.notice(f'{key} is now the secret "{secret}".')
 
 
-_HELLO = {
-    "protocolVersion": "2025-06-18",
-    "capabilities": {},
-    "clientInfo": {"name": "sbx mcp call", "version": __version__},
-}
-
-
 @forwarded("mcp.call_tool", via="waking")
 def call_tool(name: str | None, server: str, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Call it from inside the sandbox, as its agent would: grants, approvals and the log all apply.
 
     Returns the tool's result as MCP has it. The guest passes it on, so it is untrusted.
     """
+    client = {"name": "sbx mcp call", "version": __version__}
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
     requests: list[dict[str, Any]] = [
-        {"id": 1, "method": "initialize", "params": _HELLO},
+        {"id": 1, "method": "initialize", "params": hello},
         {"method": "notifications/initialized"},
         {"id": 2, "method": "tools/call", "params": {"name": tool, "arguments": arguments}},
     ]
@@ -558,15 +530,12 @@ def call_tool(name: str | None, server: str, tool: str, arguments: dict[str, Any
     done = run_in_guest(store.require(name), ["sbx-mcp", server], cwd="/", stdin=lines, helper="mcp_call")
     problem = done.stderr.decode(errors="replace").strip().removeprefix("sbx-mcp: ") or "there was no answer"
     for line in done.stdout.splitlines():
-        try:
-            answer = json.loads(line)
-        except (ValueError, RecursionError):
-            continue
-        match answer:
-            case {"id": 2, "result": dict(result)}:
-                return result
-            case {"error": {"message": str(problem)}}:
-                break
+        with contextlib.suppress(ValueError, RecursionError):
+            match json.loads(line):
+                case {"id": 2, "result": dict(result)}:
+                    return result
+                case {"error": {"message": str(problem)}}:
+                    break
     raise SbxError(
         f"the call failed: {one_line(problem)}", f"`sbx mcp tools {server}` shows what it may call"
     )

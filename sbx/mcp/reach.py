@@ -34,9 +34,8 @@ def is_script(path: str) -> bool:
 
 def is_plugin(folder: str | Path) -> bool:
     """One of Claude Code or Gemini, whose code they run on the host."""
-    return any(
-        Path(folder, name).is_file() for name in (".claude-plugin/plugin.json", "gemini-extension.json")
-    )
+    manifests = (".claude-plugin/plugin.json", "gemini-extension.json")
+    return any(Path(folder, name).is_file() for name in manifests)
 
 
 def writer_of(path: str | Path, writable: Sequence[Path]) -> Path | None:
@@ -188,9 +187,8 @@ def client_files(
     if client == "npx":
         sources |= {f"{home}/.npmrc": Path.home() / ".npmrc", "/etc/npmrc": Path("/etc/npmrc")}
         for content in _contents(sources, writable).values():
-            sources |= {
-                (path := os.fsdecode(each).strip()): Path(path) for each in _NPM_FILE.findall(content)
-            }
+            for path in (os.fsdecode(each).strip() for each in _NPM_FILE.findall(content)):
+                sources[path] = Path(path)
         return _contents(sources, writable)
     sources |= dict(zip((f"{home}/.config/uv/uv.toml", "/etc/uv/uv.toml"), _uv_settings(), strict=True))
     return _contents(sources, writable) | {f"{home}/.netrc": _index_logins()}
@@ -219,12 +217,8 @@ def _index_logins() -> bytes:
         hosts = {urlsplit(url).hostname for url in (default, *others)}
     except (OSError, ValueError, netrc.NetrcParseError):
         return b""
-    kept = (
-        f"machine {host} login {each[0]} password {each[2]}\n"
-        for host, each in logins.items()
-        if host in hosts
-    )
-    return "".join(kept).encode()
+    entries = {host: f"machine {host} login {each[0]} password {each[2]}\n" for host, each in logins.items()}
+    return "".join(entry for host, entry in entries.items() if host in hosts).encode()
 
 
 def _uv_settings() -> tuple[Path, Path]:
@@ -309,12 +303,9 @@ def check(server: ServerConfig, around: Surroundings) -> None:
 
 def is_for_git(server: ServerConfig) -> bool:
     """By the word in its command. That of a URL to install from, such as git+https://, does not count."""
-    words = (
-        word for word in server.command[1:] if not os.path.isdir(word) and not re.search("://|git@", word)
-    )
-    return bool(
-        re.search(r"(?<![a-z.])git(?![a-z])", " ".join([os.path.basename(server.command[0]), *words]))
-    )
+    program, *arguments = server.command
+    words = [word for word in arguments if not os.path.isdir(word) and not re.search("://|git@", word)]
+    return any(re.search(r"(?<![a-z.])git(?![a-z])", word) for word in (os.path.basename(program), *words))
 
 
 def _named_folders(server: ServerConfig, around: Surroundings) -> Iterator[Folder]:
@@ -337,12 +328,8 @@ def _named_folders(server: ServerConfig, around: Surroundings) -> Iterator[Folde
             if not (is_script(real) and os.path.isfile(real)):
                 yield Folder(real, read_only=path in code or is_plugin(real) or not os.path.isdir(real))
         # Otherwise it is a URL's path, such as /api/v1, or a scratch file.
-        elif _nearest_folder(real) not in ("/", "/tmp"):
+        elif str(next(filter(os.path.isdir, Path(real).parents))) not in ("/", "/tmp"):
             yield Folder(real)
-
-
-def _nearest_folder(path: str) -> str:
-    return str(next(filter(os.path.isdir, Path(path).parents)))
 
 
 def _problem(path: str, around: Surroundings) -> SbxError | None:

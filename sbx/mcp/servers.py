@@ -144,12 +144,9 @@ def load_servers() -> dict[str, ServerConfig]:
 
 
 def require_server(name: str) -> ServerConfig:
-    server = load_servers().get(name)
-    if server is None:
-        raise NotFoundError(
-            f'there is no MCP server "{name}"', "`sbx mcp ls` lists them; `sbx mcp add` adds one"
-        )
-    return server
+    if server := load_servers().get(name):
+        return server
+    raise NotFoundError(f'there is no MCP server "{name}"', "`sbx mcp ls` lists them; `sbx mcp add` adds one")
 
 
 def is_credential(key: str) -> bool:
@@ -165,9 +162,7 @@ def written_credentials(server: ServerConfig) -> list[str]:
     pairs += [pair for word in words for pair in _SETTING.findall(word)]
     values = [value.rpartition(" ")[2] for key, value in pairs if is_credential(key)]
     values += [password for word in words for password in re.findall(r"://[^/:@]*:([^/@]+)@", word)]
-    return [
-        value for value in values if len(value) >= _SHORTEST_CREDENTIAL and not value.startswith(("/", "-"))
-    ]
+    return [each for each in values if len(each) >= _SHORTEST_CREDENTIAL and not each.startswith(("/", "-"))]
 
 
 def check_definition(name: str, server: ServerConfig) -> None:

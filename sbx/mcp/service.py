@@ -89,9 +89,8 @@ class ProjectCopy:
             shutil.rmtree(self.folder, ignore_errors=True)  # what a killed supervisor left
             self.folder.mkdir()
             self._is_new = False
-        for path in sorted(
-            (path for path in self._held if not _fits(self._held[path], wanted.get(path))), reverse=True
-        ):
+        outdated = [path for path, held in self._held.items() if not _fits(held, wanted.get(path))]
+        for path in sorted(outdated, reverse=True):
             self._remove(path)
         for path in sorted(path for path, version in wanted.items() if self._held.get(path) != version):
             # It has changed since it was listed, and the next request gets it.

@@ -11,6 +11,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -40,10 +41,8 @@ class PeerError(Exception):
 
 
 def _parse(line: bytes) -> types.JSONRPCMessage | None:
-    try:
+    with contextlib.suppress(ValueError):
         return types.jsonrpc_message_adapter.validate_json(line, by_name=False)
-    except ValueError:
-        pass
     try:
         # JavaScript can truncate a string inside a surrogate pair, and the SDK's parser rejects that.
         repaired = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
@@ -91,27 +90,21 @@ class LineWriter(ObjectSendStream[SessionMessage]):
         """Whoever made the pipe closes it."""
 
 
+@dataclass(eq=False, repr=False)
 class LineReader(ObjectReceiveStream[SessionMessage]):
     """Ends when the pipe closes or the peer misbehaves. In the second case `fault` says how.
 
     The SDK's stdio transports are tied to a process's own pipes, and do not limit a peer's rate or backlog.
     """
 
-    def __init__(
-        self,
-        read: Callable[[], Awaitable[bytes]],
-        limit: int,
-        inspect: Callable[[bytes, bool], None],
-        answers: LineWriter | None = None,
-    ) -> None:
-        """`inspect` is called with each line and whether it is a message. It may raise PeerError.
+    _read: Callable[[], Awaitable[bytes]]
+    _limit: int
+    # Called with each line and whether it is a message. It may raise PeerError.
+    _inspect: Callable[[bytes, bool], None]
+    # Errors for invalid lines are sent to this, and reading pauses while it is full.
+    _answers: LineWriter | None = None
 
-        If `answers` is given, errors for invalid lines are sent to it, and reading pauses while it is full.
-        """
-        self._read = read
-        self._limit = limit
-        self._inspect = inspect
-        self._answers = answers
+    def __post_init__(self) -> None:
         self._partial = bytearray()
         self._lines: deque[bytes] = deque()
         self._lines_read = 0
@@ -156,25 +149,22 @@ class LineReader(ObjectReceiveStream[SessionMessage]):
         return self._lines.popleft()
 
 
+@dataclass(eq=False, repr=False)
 class HttpTransport(httpx2.AsyncBaseTransport):
     """It is also the transport of its httpx client, where it bounds what a server can send."""
 
-    diagnostics = ""
-
-    def __init__(
-        self, name: str, launch: Launch, limit: int, network: NetworkSettings, scrubber: Scrubber
-    ) -> None:
-        self._name = name
-        self._scrubber = scrubber
-        self._launch = launch
-        self.limit = limit
-        self._network = network
-        self.failure = ""
-        self._token = ""
+    _name: str
+    _launch: Launch
+    limit: int
+    _network: NetworkSettings
+    _scrubber: Scrubber
+    failure: str = ""
+    diagnostics: str = ""
+    _token: str = ""
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[Any, Any]]:
-        url = self._launch.server.url
+        url, limit = self._launch.server.url, self.limit
         assert url
         self._inner = AsyncTransport(self._network)
         client = httpx2.AsyncClient(
@@ -186,11 +176,9 @@ class HttpTransport(httpx2.AsyncBaseTransport):
             trust_env=False,
         )
         if self._launch.server.sse:
-            session = sse_client(
-                url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=self.limit
-            )
+            session = sse_client(url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=limit)
         else:
-            session = streamable_http_client(url, http_client=client, max_sse_event_size=self.limit)
+            session = streamable_http_client(url, http_client=client, max_sse_event_size=limit)
         try:
             async with contextlib.aclosing(client), session as streams:
                 yield streams
@@ -236,10 +224,8 @@ class HttpTransport(httpx2.AsyncBaseTransport):
         if response.is_error and not kind.startswith("application/json"):
             # The SDK would hide the status code. Only this call fails, so `failure` is not set.
             await response.aclose()
-            data = {
-                "code": types.INTERNAL_ERROR,
-                "message": f"the server answered HTTP {response.status_code}",
-            }
+            message = f"the server answered HTTP {response.status_code}"
+            data = {"code": types.INTERNAL_ERROR, "message": message}
             return httpx2.Response(response.status_code, json={"jsonrpc": "2.0", "id": None, "error": data})
         if not kind.startswith("text/event-stream"):
             assert isinstance(response.stream, httpx2.AsyncByteStream)
@@ -273,21 +259,19 @@ _MAX_DIAGNOSTICS = 16 * 1024
 _EXIT_TIMEOUT = 0.25
 
 
+@dataclass(eq=False, repr=False)
 class StdioTransport:
-    def __init__(self, launch: Launch, limit: int, on_line: Callable[[], None]) -> None:
-        self._launch = launch
-        self._limit = limit
-        self._on_line = on_line
-        self._stderr = b""
-        self._stray_output = b""
-        self.failure = "could not be started"
+    _launch: Launch
+    _limit: int
+    _on_line: Callable[[], None]
+    failure: str = "could not be started"
+    _stderr: bytes = b""
+    _stray_output: bytes = b""
 
     @property
     def diagnostics(self) -> str:
-        junk = (
-            f"\nits standard output held text that is not MCP: {self._stray_output.decode(errors='replace')}"
-        )
-        return self._stderr.decode(errors="replace").strip() + (junk if self._stray_output else "")
+        said, stray = (each.decode(errors="replace") for each in (self._stderr, self._stray_output))
+        return said.strip() + (f"\nits standard output held text that is not MCP: {stray}" if stray else "")
 
     def _inspect(self, line: bytes, is_message: bool) -> None:
         """Skip stray output, as other clients do. A garbled message is fatal: its caller would hang."""

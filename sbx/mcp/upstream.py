@@ -13,6 +13,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import anyio
@@ -91,32 +92,26 @@ def _masked(value: Any, scrubber: Scrubber) -> Any:
     return value
 
 
+@dataclass(eq=False, repr=False)
 class Upstream:
-    def __init__(
-        self,
-        name: str,
-        launch: Launch,
-        settings: Settings,
-        scrubber: Scrubber,
-        questions: frozenset[str],
-        on_notification: Callable[[str, Json], None] = lambda method, params: None,
-    ) -> None:
-        """`questions` are the methods that the server may call.
+    _name: str
+    _launch: Launch
+    _settings: Settings
+    _scrubber: Scrubber
+    # The methods that the server may call.
+    _questions: frozenset[str]
+    # Receives the notifications that belong to no call.
+    _forward_notification: Callable[[str, Json], None] = lambda method, params: None
 
-        `on_notification` receives the notifications that belong to no call.
-        """
-        self._name = name
-        self._launch = launch
-        self._limits = limits = settings.mcp
-        self._scrubber = scrubber
-        self._questions = questions
-        self._forward_notification = on_notification
+    def __post_init__(self) -> None:
+        self._limits = self._settings.mcp
+        launch, limit = self._launch, self._limits.max_result
         for value in launch.credentials():
-            scrubber.add(value)
+            self._scrubber.add(value)
         self._transport = (
-            HttpTransport(name, launch, limits.max_result, settings.network, scrubber)
+            HttpTransport(self._name, launch, limit, self._settings.network, self._scrubber)
             if launch.server.url
-            else StdioTransport(launch, limits.max_result, self._count_line)
+            else StdioTransport(launch, limit, self._count_line)
         )
         self._callers: dict[int, CallerHooks] = {}
         self._numbers = itertools.count(1)
@@ -124,7 +119,7 @@ class Upstream:
         self._line_rate = TokenBucket(_BURST, _LINES_PER_SECOND)
         self._close_reason: str | None = None
         # Roots are never offered: they are guest paths, and a file server would treat them as host paths.
-        self._offered: Json = {method.partition("/")[0]: {} for method in questions}
+        self._offered: Json = {method.partition("/")[0]: {} for method in self._questions}
         self._version: str | None = None
         self._server_info: Json = {}
         self._listener: asyncio.Task[None] | None = None
@@ -142,9 +137,8 @@ class Upstream:
 
     @property
     def end_reason(self) -> str:
-        return self._scrubber.scrub_text(
-            self._close_reason or self._transport.failure or "closed the connection"
-        )
+        reason = self._close_reason or self._transport.failure or "closed the connection"
+        return self._scrubber.scrub_text(reason)
 
     def close(self, why: str) -> None:
         """`why` completes "the server ..." for the calls under way. Await `task` for its exit."""
@@ -194,11 +188,8 @@ class Upstream:
     @property
     def capabilities(self) -> Json:
         data = self._server_info.get("capabilities")
-        return (
-            {key: value for key, value in data.items() if isinstance(value, dict)}
-            if isinstance(data, dict)
-            else {}
-        )
+        entries = data.items() if isinstance(data, dict) else ()
+        return {key: value for key, value in entries if isinstance(value, dict)}
 
     async def _negotiate(self) -> None:
         """Try the legacy handshake first: some legacy servers exit or hang on an unknown method."""
@@ -243,13 +234,11 @@ class Upstream:
             headers[inbound.MCP_METHOD_HEADER] = method
             if key := inbound.NAME_BEARING_METHODS.get(method):
                 headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(params[key])
-            schema = (
-                self._tools.get(params["name"], {}).get("inputSchema") if method == "tools/call" else None
-            )
+            tool = self._tools.get(params["name"], {}) if method == "tools/call" else {}
+            schema = tool.get("inputSchema")
             if schema and inbound.find_invalid_x_mcp_header(schema) is None:
-                headers |= inbound.mcp_param_headers(
-                    inbound.x_mcp_header_map(schema), params.get("arguments") or {}
-                )
+                mirrored = inbound.x_mcp_header_map(schema)
+                headers |= inbound.mcp_param_headers(mirrored, params.get("arguments") or {})
         return {"headers": headers}
 
     async def listen(self, uris: Collection[str]) -> None:
@@ -337,16 +326,14 @@ class Upstream:
             if result.pop("resultType", "complete") != "input_required":
                 return result
             again = {"requestState": result["requestState"]} if "requestState" in result else {}
-            match result.get("inputRequests"):
-                case dict(asked) if asked:
-                    again["inputResponses"] = {
-                        key: await self._answer_embedded(each) for key, each in asked.items()
-                    }
-                case _:
-                    await asyncio.sleep(0.2)
+            asked = result.get("inputRequests")
+            if asked and isinstance(asked, dict):
+                again["inputResponses"] = {key: await self._answer(each) for key, each in asked.items()}
+            else:
+                await asyncio.sleep(0.2)
         raise PeerError(f"still wanted input after {_MAX_ROUNDS} rounds")
 
-    async def _answer_embedded(self, request: Any) -> Json:
+    async def _answer(self, request: Any) -> Json:
         match request:
             case {"method": str(method)}:
                 return await self._on_request(None, method, request.get("params"))
@@ -409,9 +396,8 @@ class Upstream:
         """Synchronous, so that a progress notification is never delivered after its result."""
         if self._launch.server.url:
             self._count_line()
-        data: Json = scrubbed(
-            {key: value for key, value in (params or {}).items() if key != "_meta"}, self._scrubber
-        )
+        data: Json = {key: value for key, value in (params or {}).items() if key != "_meta"}
+        data = scrubbed(data, self._scrubber)
         if method == "notifications/progress":
             token = data.get("progressToken")
             if isinstance(token, int) and (hooks := self._callers.get(token)):
