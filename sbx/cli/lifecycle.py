@@ -9,7 +9,6 @@ from typer.core import TyperGroup
 
 from sbx import api
 from sbx.base.errors import NotFoundError, SbxError, UsageError
-from sbx.base.events import Event, listening
 from sbx.base.text import one_line
 from sbx.base.values import Flag, Size, show_size
 from sbx.cli import flags, log, output, run
@@ -119,14 +118,7 @@ def relocate(name: Name = None) -> None:
     """Tell a sandbox that its project was moved to the current folder."""
     if not name:
         raise UsageError("say which sandbox belongs here", "`sbx ls` lists them")
-
-    def show(event: Event) -> None:
-        # As it stops, a running sandbox finds its project gone, and advises this very command.
-        if "`sbx relocate " not in event.text:
-            output.event(event)
-
-    with listening(show):
-        api.lifecycle.relocate(name)
+    api.lifecycle.relocate(name)
     found = api.listing.info(name)
     output.notice(f'The project of "{found.name}" is now {one_line(found.project)}.')
 

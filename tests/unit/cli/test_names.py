@@ -4,12 +4,9 @@ import re
 
 import pytest
 
-from sbx import api
-from sbx.base import events
 from sbx.cli import commands, terminal
 from sbx.mcp.grants import McpGrant, McpGrants, grants_path
 from sbx.sandbox.record import Mount
-from sbx.workspace.sync.support import replaced
 from tests.support.inline import cli, stopped_sandbox
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -120,14 +117,3 @@ def test_version_is_a_command_too():
 def test_config_shows_the_defaults_that_are_in_force():
     rows = dict(line.split(None, 1) for line in cli("config").out.splitlines())
     assert (rows["workspace"], rows["disk"]) == ('"mount" (default)', '"40G" (default)')
-
-
-def test_relocate_does_not_advise_relocating(monkeypatch):
-    def relocate(name):
-        events.notice(f"warning: the project is not being synced: {replaced(sandbox)}")
-        events.notice("Something else")
-
-    sandbox = stopped_sandbox()
-    monkeypatch.setattr(api.lifecycle, "relocate", relocate)
-    said = cli("relocate", "shop").err
-    assert said.splitlines() == ["Something else", f'The project of "shop" is now {sandbox.project}.']
