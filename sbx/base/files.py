@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -64,8 +65,6 @@ def scratch_folder(parent: Path) -> Iterator[str]:
 
 def _remove(path: Path) -> None:
     if os.path.isdir(path) and not path.is_symlink():
-        import shutil
-
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
@@ -102,8 +101,6 @@ def share(source: Path | str, target: Path | str) -> None:
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK):
             raise
-        import shutil
-
         with staging(Path(target)) as temporary:
             shutil.copy2(source, temporary)
             sync(temporary)

@@ -18,15 +18,8 @@ _MS_NOSUID, _MS_NODEV, _MS_REMOUNT = 2, 4, 32
 def helper(module: str, *args: object) -> list[str]:
     """The command that runs a module's `main`. It skips site-packages, which halves the time to start."""
     source = f"import sys; sys.path.append(sys.argv[1]); from {module} import main; main(*sys.argv[2:])"
-    return [
-        sys.executable,
-        "-I",
-        "-S",
-        "-c",
-        source,
-        __file__.rsplit("/", 3)[0],
-        *map(str, args),
-    ]
+    above_package = __file__.rsplit("/", 3)[0]
+    return [sys.executable, "-I", "-S", "-c", source, above_package, *map(str, args)]
 
 
 def checked(result: int) -> int:

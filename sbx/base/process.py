@@ -142,8 +142,6 @@ class Process(NamedTuple):
 
     def end(self, how: int = signal.SIGKILL, timeout: float = 20) -> bool:
         """Signal the process and wait for it. Returns whether it is gone."""
-        if not self.birth:
-            return True
         try:
             handle = checked(libc.syscall(_PIDFD_OPEN, self.pid, 0))
         except OSError:

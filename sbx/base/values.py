@@ -51,6 +51,8 @@ class Flag(msgspec.Struct, frozen=True):
     effect: str = ""
     # By default it follows the name of the field or the parameter.
     name: str = ""
+    # The environment variable that gives its default.
+    variable: str | None = None
     # `flags_of` fills this in from the field.
     kind: Any = None
 

@@ -11,9 +11,8 @@ from sbx import api
 from sbx.base.text import one_line, some
 from sbx.base.values import Flag, parse_duration, show_duration
 from sbx.cli import output, run
-from sbx.cli.flags import Json, Many, Word, Yes
+from sbx.cli.flags import Json, Many, WithTail, Word, Yes
 from sbx.cli.programs import plain_lines, shell
-from sbx.cli.run import WithPresetsAndTail
 from sbx.cli.work import show_flags, show_patch
 from sbx.config.options import Options
 from sbx.tasks.record import ActionInfo, Attempt, Plan, TrialInfo
@@ -82,9 +81,7 @@ def _rows(trial: TrialInfo) -> list[tuple[str, ...]]:
     return [cells(trial, each) for each in trial.attempts]
 
 
-@group.command(
-    cls=WithPresetsAndTail, epilog="Example: sbx try start -n 3 --check 'npm test' 'Fix the date tests'"
-)
+@group.command(cls=WithTail, epilog="Example: sbx try start -n 3 --check 'npm test' 'Fix the date tests'")
 def start(
     context: typer.Context,
     *,

@@ -153,14 +153,13 @@ def complete(words: list[str]) -> list[str]:
 def _candidates(command: Any, before: list[str], last: str) -> list[str]:
     options = [each for each in command.params if each.param_type_name == "option" and not each.hidden]
     flags = {word: each for each in options for word in each.opts + each.secondary_opts}
+    wanted = None
     if before and before[-1] in flags and not flags[before[-1]].is_flag:
         wanted = flags[before.pop()]
     elif last.startswith("-") and "--" not in before:
         return [*flags, "--help"]
     elif isinstance(command, TyperGroup):
         return [name for name, each in command.commands.items() if not each.hidden]
-    else:
-        wanted = None
     context = command.make_context(command.name, before, resilient_parsing=True)
     arguments = (each for each in command.params if each.param_type_name == "argument")
     wanted = wanted or next(

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from operator import attrgetter
 from typing import Annotated, Literal
 
 import typer
@@ -42,11 +41,8 @@ def list_settings(as_json: Json = False) -> None:
         output.as_json(values)
     else:
         usual = {key: f"{json.dumps(value)} (default)" for key, value in api.settings.built_in().items()}
-        rows = [
-            (key, usual.get(key) if value in (None, [], {}) else json.dumps(value))
-            for key, value in values.items()
-        ]
-        output.table(("KEY", "VALUE"), rows)
+        given = {key: json.dumps(value) for key, value in values.items() if value not in (None, [], {})}
+        output.table(("KEY", "VALUE"), [(key, given.get(key, usual.get(key))) for key in values])
 
 
 @group.command(epilog="Example: sbx config get limits.idle_suspend")
@@ -106,9 +102,8 @@ Event = Literal["before-start", "after-stop", "on-denial", "on-approval-request"
 @hooks.command("ls", epilog="Example: sbx hook ls --json")
 def list_hooks(as_json: Json = False) -> None:
     """List the events, and whether each has a working hook."""
-    output.listing(
-        api.hooks.list_all(), as_json, ("EVENT", "HOOK", "RUNS"), attrgetter("event", "state", "runs")
-    )
+    headings = ("EVENT", "HOOK", "RUNS")
+    output.listing(api.hooks.list_all(), as_json, headings, lambda each: (each.event, each.state, each.runs))
 
 
 @hooks.command("add", epilog="Example: sbx hook add before-start")
@@ -220,23 +215,18 @@ def offer_trust() -> None:
 def _show(review: "api.project.ProjectReview") -> None:
     path, lines, earlier = str(review.path), review.effects, review.earlier
 
-    def show(mark: str, line: str) -> None:
-        output.result(f"{mark} {one_line(line, len(line))}")  # whole: the end of a command matters too
+    def show(mark: str, marked: list[str]) -> None:
+        for line in marked:
+            output.result(f"{mark} {one_line(line, len(line))}")  # whole: the end of a command matters too
 
     output.result(f"{one_line(path)}:" if lines or earlier else f"{one_line(path)} sets nothing.")
-    for line in lines:
-        if earlier is None or line in earlier:
-            show(" ", line)
+    show(" ", [line for line in lines if earlier is None or line in earlier])
     if earlier is not None:
-        changes = [("-", line) for line in earlier if line not in lines]
-        changes += [("+", line) for line in lines if line not in earlier]
-        output.result(
-            "Changed since you last trusted it:" if changes else "Only its comments or order changed."
-        )
-        for mark, line in changes:
-            show(mark, line)
+        same = set(lines) == set(earlier)
+        output.result("Only its comments or order changed." if same else "Changed since you last trusted it:")
+        show("-", [line for line in earlier if line not in lines])
+        show("+", [line for line in lines if line not in earlier])
     if review.opens:
         output.result("On the network, this newly opens:")
-    for line in review.opens:
-        show(" ", line)
+        show(" ", review.opens)
     sys.stdout.flush()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from sbx import api
 from sbx.base import paths
@@ -101,14 +101,7 @@ Many = list[str] | None
 
 Name = Annotated[
     str | None,
-    typer.Option(
-        "--name",
-        "-n",
-        envvar="SBX_NAME",
-        metavar="NAME",
-        help="The sandbox. Default: this project's.",
-        autocompletion=sandbox_names,
-    ),
+    Flag("The sandbox. Default: this project's.", "NAME", "-n", name="--name", variable="SBX_NAME"),
 ]
 # Without SBX_NAME, which would hide the other sandboxes from every listing in that shell.
 Only = Annotated[str | None, Flag("Only this sandbox.", "NAME", "-n", name="--name")]
@@ -179,10 +172,13 @@ class Command(TyperCommand):
         return []
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        for each in self.params:
+            # The names of the presets are read only when the help is shown.
+            if isinstance(each, TyperOption) and each.opts == ["--preset"]:
+                each.help = f"{each.help} Choose from {', '.join(sorted(preset_names()))}."
         for heading, kind in (("Arguments", "argument"), ("Options", "option")):
-            if rows := help_rows(
-                [each for each in self.get_params(ctx) if each.param_type_name == kind], ctx
-            ):
+            parameters = [each for each in self.get_params(ctx) if each.param_type_name == kind]
+            if rows := help_rows(parameters, ctx):
                 with formatter.section(heading):
                     formatter.write_dl(rows)
 
@@ -204,9 +200,8 @@ def split(
         case []:
             return name, None
         case [word]:
-            return (
-                (word, None) if word in api.listing.names() and not _matches(is_own, word) else (name, word)
-            )
+            is_sandbox = word in api.listing.names() and not _matches(is_own, word)
+            return (word, None) if is_sandbox else (name, word)
         case [sandbox, word]:
             return sandbox, word
     raise UsageError("too many arguments", "give at most two, with the sandbox's name first")
@@ -306,7 +301,9 @@ def _parameter(key: str, kind: Any, mark: Any, default: Any) -> inspect.Paramete
         name = mark.name or "--" + key.replace("_", "-")
         complete = _COMPLETIONS.get(name) or _COMPLETIONS.get(mark.metavar)
         spellings = filter(None, (name, mark.short))
-        mark = typer.Option(*spellings, metavar=mark.metavar, help=mark.help, autocompletion=complete)
+        mark = typer.Option(
+            *spellings, metavar=mark.metavar, help=mark.help, envvar=mark.variable, autocompletion=complete
+        )
     kind = _CONVERSIONS[kind][0] if kind in _CONVERSIONS else kind
     annotation = Annotated[kind, mark] if mark else kind
     return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -11,7 +11,6 @@ from sbx.cli import flags, output
 from sbx.cli.flags import Json, Many, Only, Word, Yes, add_group
 from sbx.images.operations import ImageRecipe, Imported
 from sbx.images.store import DEFAULT
-from sbx.lifecycle.storage import Space
 
 app = typer.Typer()
 group = add_group(
@@ -126,14 +125,13 @@ def pull(
 
 def _report(image: Imported) -> None:
     output.result(image.digest)
-    output.notice(
-        "New sandboxes start from it."
-        if image.name == DEFAULT
-        else f"Use it with `sbx run --image {image.name}`."
-    )
+    if image.name == DEFAULT:
+        output.notice("New sandboxes start from it.")
+    else:
+        output.notice(f"Use it with `sbx run --image {image.name}`.")
 
 
-def _table(found: list[Space]) -> None:
+def _table(found: "list[api.storage.Space]") -> None:
     output.table(("KIND", "NAME", "SIZE"), [(each.kind, each.name, show_size(each.size)) for each in found])
 
 
@@ -146,7 +144,7 @@ def df(name: Only = None, as_json: Json = False) -> None:
         found = [each for each in found if each.name == name and each.kind in ("sandbox", "snapshots")]
     if as_json:
         return output.as_json(found)
-    return _table([*found, Space("total", "", sum(each.size for each in found))])
+    return _table([*found, api.storage.Space("total", "", sum(each.size for each in found))])
 
 
 @app.command(epilog="Example: sbx prune --older-than 7d")

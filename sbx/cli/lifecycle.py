@@ -74,9 +74,8 @@ def rm(
         try:
             sandbox_id, known_as = api.lifecycle.identify(which)
         except NotFoundError:
-            if not (
-                purge and which and any(which in (each.name, each.id) for each in api.storage.list_trash())
-            ):
+            trash = api.storage.list_trash() if purge else []
+            if not (which and any(which in (each.name, each.id) for each in trash)):
                 raise
             output.confirm(f'Delete "{which}" from the trash?', answered=force or yes)
             api.storage.purge(which)

@@ -72,11 +72,8 @@ def _command_words(args: list[str]) -> list[str]:
         return args
     os.environ[_BEFORE_COMMAND[flag]] = value = value if equals else args[1]
     command, *rest = _command_words(rest)
-    return (
-        [command, flag, value, *rest]
-        if flag != "--host" and command in _IGNORE_VARIABLE
-        else [command, *rest]
-    )
+    repeated = [flag, value] if flag != "--host" and command in _IGNORE_VARIABLE else []
+    return [command, *repeated, *rest]
 
 
 def _perform(args: list[str]) -> object:

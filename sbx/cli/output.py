@@ -87,11 +87,8 @@ def as_json(value: Any, *, lines: bool = False) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [
-        list(headings),
-        *([one_line("-" if cell is None else str(cell)) for cell in row] for row in rows),
-    ]
-    widths = [max(len(row[column]) for row in cells) for column in range(len(headings))]
+    cells = [[one_line("-" if cell is None else str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 

@@ -61,15 +61,8 @@ def execute(
     vm: Vm = False,
 ) -> int:
     """Run a command in the sandbox. A stopped or suspended sandbox is started first."""
-    wanted = api.programs.Command(
-        command,
-        user,
-        workdir,
-        from_here=True,
-        env=env or {},
-        timeout=float(timeout or 0) or None,
-        vm=vm,
-    )
+    limit = float(timeout or 0) or None
+    wanted = api.programs.Command(command, user, workdir, from_here=True, env=env or {}, timeout=limit, vm=vm)
     return terminal.run(name, wanted, terminal.on_terminal() if tty is None else tty).status
 
 
@@ -154,20 +147,15 @@ def _state(program: SessionInfo) -> str:
     return "exited" if program.exit else "attached" if program.attached else "detached"
 
 
+def _row(each: SessionInfo) -> tuple[object, ...]:
+    state = _state(each) + (f" ({each.exit.status})" if each.exit else "")
+    return each.id, state, each.user[:32], output.age(each.started or 0), shlex.join(each.argv)[:100]
+
+
 @app.command(epilog="Example: sbx ps --json")
 def ps(name: Name = None, as_json: Json = False) -> None:
     """List the programs that were started with `run` or `exec`."""
     found = api.programs.list_all(name)
     if as_json:
         return output.as_json([output.fields(each) | {"state": _state(each)} for each in found])
-    rows = (
-        (
-            each.id,
-            _state(each) + (f" ({each.exit.status})" if each.exit else ""),
-            each.user[:32],
-            output.age(each.started or 0),
-            shlex.join(each.argv)[:100],
-        )
-        for each in found
-    )
-    return output.table(("ID", "STATE", "USER", "AGE", "COMMAND"), rows)
+    return output.table(("ID", "STATE", "USER", "AGE", "COMMAND"), map(_row, found))

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 import typer
 from msgspec.structs import replace
-from typer.core import TyperOption
 
 from sbx import api
 from sbx.base.errors import CannotSyncError, NoKeyError, SbxError, UsageError
@@ -25,21 +24,6 @@ from sbx.lifecycle.operations import Ready
 app = typer.Typer()
 
 _CLONE = Flag("Short for --workspace clone.", name="--clone", kind=bool)
-
-
-class WithPresets(flags.Command):
-    """Reads the names of the presets only when its help is shown."""
-
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        for each in self.params:
-            if isinstance(each, TyperOption) and each.name == "preset":
-                known = ", ".join(sorted(api.policy.preset_names()))
-                each.help = f"{OPTION_FLAGS['preset'].help} Choose from {known}."
-        super().format_help(ctx, formatter)
-
-
-class WithPresetsAndTail(WithPresets, flags.WithTail):
-    pass
 
 
 def container_source(source: str | None, devcontainer: bool | None) -> str | None:
@@ -88,8 +72,7 @@ def sign_in_to_sandbox(sandbox: Ready, args: list[str]) -> None:
 def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
     """The word may name a sandbox instead of an agent."""
     if options.agent:
-        name, agent = flags.split([options.agent], name, lambda word: word in api.agents.names())
-        options = replace(options, agent=agent)
+        name, options.agent = flags.split([options.agent], name, lambda word: word in api.agents.names())
     return name, ask_about_project(name, options)
 
 
@@ -154,7 +137,7 @@ def introduce(sandbox: Ready) -> None:
                     output.warn(f"port {port} is not published: {error.message}; {error.hint}")
 
 
-@app.command(cls=WithPresets, epilog="Example: sbx create claude --clone --memory 8G")
+@app.command(epilog="Example: sbx create claude --clone --memory 8G")
 def create(*, name: Name = None, options: AllOptions) -> None:
     """Create the sandbox if it does not exist, and leave it running with nothing attached."""
     name, options = _choose(name, options)
@@ -163,7 +146,7 @@ def create(*, name: Name = None, options: AllOptions) -> None:
     output.result(sandbox.name)
 
 
-@app.command(cls=WithPresets, epilog="Example: sbx acp claude")
+@app.command(epilog="Example: sbx acp claude")
 def acp(*, name: Name = None, options: AllOptions) -> int:
     """Run an agent in the sandbox for an editor, with the Agent Client Protocol on stdin and stdout."""
     sandbox = api.lifecycle.ensure(*_choose(name, options), for_editor=True)
@@ -172,7 +155,7 @@ def acp(*, name: Name = None, options: AllOptions) -> int:
     return api.agents.serve_editor(sandbox.id, sandbox.agent, sys.stdin.buffer, sys.stdout.buffer)
 
 
-@app.command(cls=WithPresetsAndTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")
+@app.command(cls=flags.WithTail, epilog="Example: sbx run claude -- -p 'make the tests pass'")
 def run(
     context: typer.Context,
     *,
@@ -201,11 +184,10 @@ def run(
         if with_agent:
             command = api.programs.agent_command(sandbox.id, sandbox.agent or "shell", args, terminal=tty)
         command = replace(command, from_here=True, timeout=limit, is_run=True)
-        return output.confirming(
-            lambda confirmed: start(sandbox, replace(command, confirmed=confirmed), tty), yes
-        )
+        return output.confirming(partial(start, sandbox, command, tty), yes)
 
-    def start(sandbox: Ready, command: api.programs.Command, tty: bool) -> terminal.Outcome:
+    def start(sandbox: Ready, command: api.programs.Command, tty: bool, confirmed: bool) -> terminal.Outcome:
+        command = replace(command, confirmed=confirmed)
         if detach:
             output.result(terminal.start_detached(sandbox.id, command))
             return terminal.Outcome(0, still_running=True)
@@ -236,8 +218,7 @@ def _dispose(sandbox: Ready, outcome: terminal.Outcome | None, purge: bool) -> N
     if why:
         api.lifecycle.keep(sandbox.id)
         output.warn(f'sandbox "{sandbox.name}" is kept: {why}. `sbx rm {sandbox.name}` removes it')
-        return
-    if api.lifecycle.remove(sandbox.id, force=True, purge=purge):
+    elif api.lifecycle.remove(sandbox.id, force=True, purge=purge):
         output.notice(f'"{sandbox.name}" is in the trash. `sbx rm --undo {sandbox.name}` brings it back.')
 
 

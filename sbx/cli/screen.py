@@ -63,6 +63,7 @@ class DetachWatcher:
         self._seen = b""
 
     def feed(self, data: bytes) -> tuple[bytes, bool]:
+        """What to send to the program, and whether the detach key came after it."""
         if not self._keys:
             return data, False
         text, sent = self._seen + data, len(self._seen)
@@ -186,9 +187,8 @@ class ScreenModes:
 
     def _leave_keyboard(self, screen: int) -> str:
         depth = self._keyboard_depth[screen]
-        return (f"\x1b[<{depth}u" if depth else "") + (
-            "\x1b[=0u" if self._keyboard_base_changed[screen] else ""
-        )
+        base = "\x1b[=0u" if self._keyboard_base_changed[screen] else ""
+        return f"\x1b[<{depth}u{base}" if depth else base
 
     def undo(self) -> bytes:
         steps = [f"\x1b[?{mode}{'h' if DEC_DEFAULTS.get(mode) else 'l'}" for mode in sorted(self._changed)]
@@ -255,15 +255,16 @@ class EscapeFilter:
         self._string: list[str] | None = None
         self._string_length = 0
         # Replayed output draws the screen again, but must not ask, ring or copy a second time.
-        self._lasting = _chosen((_DRAWS, True), (_DECORATES, True), (_TITLE, settings.title))
-        self._lasting += _chosen((_LINK, settings.links))
-        self._live = self._lasting + _chosen(
-            (_ASKS, True),
-            (_NOTIFICATION, settings.notifications),
-            (_IMAGE, settings.images),
-            (_COPY, settings.clipboard != "off"),
-            (_PASTE, settings.clipboard == "read-write"),
-        )
+        lasting = {_DRAWS: True, _DECORATES: True, _TITLE: settings.title, _LINK: settings.links}
+        live = lasting | {
+            _ASKS: True,
+            _NOTIFICATION: settings.notifications,
+            _IMAGE: settings.images,
+            _COPY: settings.clipboard != "off",
+            _PASTE: settings.clipboard == "read-write",
+        }
+        self._lasting = [pattern for pattern, wanted in lasting.items() if wanted]
+        self._live = [pattern for pattern, wanted in live.items() if wanted]
 
     def feed(self, data: bytes, replay: bool = False) -> bytes:
         text, self._unfinished = self._unfinished + self._decoder.decode(data), ""
@@ -341,10 +342,6 @@ class EscapeFilter:
         return f"\x1b{body}{terminator}" if allowed and self.modes.note(body) else ""
 
 
-def _chosen(*choices: tuple[re.Pattern[str], bool]) -> list[re.Pattern[str]]:
-    return [pattern for pattern, wanted in choices if wanted]
-
-
 _SAVE_TITLE, _RESTORE_TITLE = b"\x1b[22;0t", b"\x1b[23;0t"
 
 
@@ -354,7 +351,7 @@ class Terminal:
     def __init__(self, settings: TerminalSettings, handles: tuple[int, int] = (0, 1)) -> None:
         self._input, self._output = handles
         self._filter = EscapeFilter(settings)
-        self._watcher = DetachWatcher(settings.detach_key)
+        self.watcher = DetachWatcher(settings.detach_key)
         self._saved: list[Any] | None = None
         self._keeps_title = settings.title or settings.passthrough
         self._title_saved = False
@@ -397,10 +394,6 @@ class Terminal:
             self._title_saved = True
             shown = _SAVE_TITLE + shown
         write_all(self._output, shown)
-
-    def typed(self, data: bytes) -> tuple[bytes, bool]:
-        """What to send to the program, and whether the detach key came after it."""
-        return self._watcher.feed(data)
 
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

@@ -2,7 +2,7 @@
 
 import getpass
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,9 +11,6 @@ from sbx.base.errors import SbxError, UsageError
 from sbx.base.values import Duration, Flag
 from sbx.cli import flags, output
 from sbx.cli.flags import Json, Many, Name, Word, Yes, add_group
-
-if TYPE_CHECKING:
-    from sbx.secrets.operations import SecretInfo
 
 app = typer.Typer()
 group = add_group(
@@ -52,10 +49,9 @@ def set_secret(
     git_user: Annotated[str | None, Flag("Use it as git's password for this user name.", "USER")] = None,
     own_tokens: Annotated[
         bool | None,
-        typer.Option(
-            "--own-tokens/--no-own-tokens",
-            help="Whether the guest may also use credentials of its own at these hosts. Default: no.",
-            show_default=False,
+        Flag(
+            "Whether the guest may also use credentials of its own at these hosts. Default: no.",
+            name="--own-tokens/--no-own-tokens",
         ),
     ] = None,
     keep_value: Annotated[bool, Flag("Keep the stored value, and change only the other settings.")] = False,
@@ -100,12 +96,12 @@ def _read_value(name: str) -> str:
     data = sys.stdin.buffer.read(8 * MAX_VALUE)
     if not data:
         raise UsageError("no value came on stdin", "pipe it in, or pass --command CMD or --keep-value")
-    # PowerShell's redirection writes UTF-16.
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") and len(data) % 2 == 0 else "utf-8"
-    return data.decode(encoding, "surrogatepass" if encoding == "utf-16" else "surrogateescape")
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff") and len(data) % 2 == 0:  # as PowerShell's redirection writes it
+        return data.decode("utf-16", "surrogatepass")
+    return data.decode("utf-8", "surrogateescape")
 
 
-def _report(secret: "SecretInfo") -> None:
+def _report(secret: "api.secrets.SecretInfo") -> None:
     if not secret.hosts:
         output.notice(
             f'secret "{secret.name}" is set, for MCP servers only; to use it in a sandbox, give it a --host'
@@ -119,12 +115,11 @@ def _report(secret: "SecretInfo") -> None:
 @group.command("ls", epilog="Example: sbx secret ls --json")
 def list_secrets(as_json: Json = False) -> None:
     """List the secrets and the sandboxes that may use them. Values are never shown."""
-    output.listing(
-        api.secrets.list_all(), as_json, ("NAME", "SOURCE", "VARIABLES", "HOSTS", "SANDBOXES"), _row
-    )
+    headings = ("NAME", "SOURCE", "VARIABLES", "HOSTS", "SANDBOXES")
+    output.listing(api.secrets.list_all(), as_json, headings, _row)
 
 
-def _row(secret: "SecretInfo") -> tuple[object, ...]:
+def _row(secret: "api.secrets.SecretInfo") -> tuple[object, ...]:
     source = f"command: {secret.command}" if secret.command else f"{secret.source} {secret.aws_profile or ''}"
     lists = (secret.variables, secret.hosts, secret.sandboxes)
     return secret.name, source.strip(), *(",".join(values) or None for values in lists)
@@ -152,10 +147,8 @@ def import_secrets(
         raise SbxError(f"no terminal to ask on before storing {variables}", "pass --yes")
     for each in offers:
         try:
-            question = (
-                f'Store ${each.variable} as "{each.name}", for {", ".join(api.secrets.hosts_of(each.name))}?'
-            )
-            if yes or typer.confirm(question, err=True):
+            hosts = ", ".join(api.secrets.hosts_of(each.name))
+            if yes or typer.confirm(f'Store ${each.variable} as "{each.name}", for {hosts}?', err=True):
                 _report(api.secrets.import_from_environment(each))
         except SbxError as error:
             output.error(SbxError(f"${each.variable}: {error.message}", error.hint))

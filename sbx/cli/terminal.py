@@ -94,10 +94,8 @@ def _relay(connect: Callable[[Size], AttachedSession], with_terminal: bool, atta
 @contextlib.contextmanager
 def _handling(handlers: dict[int, Callable[[int, FrameType | None], None]]) -> Iterator[None]:
     # One that is ignored, as under nohup, stays so.
-    wanted = {
-        number: handler for number, handler in handlers.items() if signal.getsignal(number) != signal.SIG_IGN
-    }
-    before = {number: signal.signal(number, handler) for number, handler in wanted.items()}
+    heeded = [number for number in handlers if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handlers[number]) for number in heeded}
     try:
         yield
     finally:
@@ -131,7 +129,7 @@ def _through_terminal(session: AttachedSession, terminal: "Terminal", size: Size
             return data
         if not data:
             raise _Leave(128 + signal.SIGHUP)  # the window was closed
-        data, detach = terminal.typed(data)
+        data, detach = terminal.watcher.feed(data)
         if detach:
             if data:
                 session.send(STDIN, data)

@@ -17,14 +17,13 @@ from sbx.cli.flags import Json, Name, Word, Yes, add_group
 
 if TYPE_CHECKING:
     from sbx.workspace import review
-    from sbx.workspace.operations import PullResult, RepositoryChanges, Synced
-    from sbx.workspace.undo.operations import Changes, TurnInfo
 
 app = typer.Typer()
 
 _MOST_COMMITS = 50
 _COLOURS = {"+": "32", "-": "31", "@": "36", "d": "1"}
 _JSON_KEYS = ("path", "head", "files", "other_branches", "other_repositories")
+_RUN_JSON_KEYS = ("project", "checkpoint", "files", "moves", "git")
 _SYNCED = {"fetched": "sent as host/{}", "current": "has host/{} already", "merged": "merged host/{}"}
 
 
@@ -57,10 +56,8 @@ def diff(
                 output.fields(each, *_JSON_KEYS) | {"commits": [commit._asdict() for commit in each.commits]}
                 for each in found.repositories
             ]
-            flagged = [flag._asdict() for flag in found.flags]
-            output.as_json(
-                {"repositories": repositories, "flags": flagged} | output.fields(found, "disarmed", "id")
-            )
+            listed = {"repositories": repositories, "flags": [flag._asdict() for flag in found.flags]}
+            output.as_json(listed | output.fields(found, "disarmed", "id"))
             return
         changed = [
             each
@@ -78,15 +75,11 @@ def diff(
 
 
 def _show_run(name: str | None, turn: int | None, paths: list[str], stat: bool, as_json: bool) -> None:
-    with api.undo.changes(name, turn, api.workspace.within(api.undo.project_of(name), paths)) as (
-        found,
-        patch,
-    ):
+    chosen = api.workspace.within(api.undo.project_of(name), paths)
+    with api.undo.changes(name, turn, chosen) as (found, patch):
         if as_json:
             flagged = [flag._asdict() for flag in found.flags]
-            output.as_json(
-                output.fields(found, "project", "checkpoint", "files", "moves", "git") | {"flags": flagged}
-            )
+            output.as_json(output.fields(found, *_RUN_JSON_KEYS) | {"flags": flagged})
             return
         for move in found.moves:
             output.result(f"moved    {one_line(move.old)} to {one_line(move.new)}")
@@ -98,7 +91,7 @@ def _show_run(name: str | None, turn: int | None, paths: list[str], stat: bool, 
         show_flags(found.flags)
 
 
-def _show_summary(changes: "RepositoryChanges") -> None:
+def _show_summary(changes: "api.workspace.RepositoryChanges") -> None:
     if changes.path:
         output.result(f"Submodule {one_line(changes.path)}")
     for commit in changes.commits[:_MOST_COMMITS]:
@@ -145,18 +138,15 @@ def pull(
     on sbx/NAME+paths.
     """
     paths = api.workspace.from_here(name, context.meta["tail"])
+    pulling = partial(api.workspace.pull, name, apply=apply, paths=paths, sign=sign, expect=expect)
     try:
-        _show_pulled(
-            output.confirming(
-                partial(api.workspace.pull, name, apply=apply, paths=paths, sign=sign, expect=expect), yes
-            )
-        )
+        _show_pulled(output.confirming(pulling, yes))
     except ConflictError as error:
         _show_pulled(error.result)
         raise
 
 
-def _show_pulled(result: "PullResult") -> None:
+def _show_pulled(result: "api.workspace.PullResult") -> None:
     for branch in result.branches:
         parts = [counted(branch.commits, "commit")] if branch.commits else []
         if branch.uncommitted:
@@ -191,7 +181,7 @@ def push(
         raise
 
 
-def _show_synced(done: "list[Synced]") -> None:
+def _show_synced(done: "list[api.workspace.Synced]") -> None:
     for each in done:
         output.result(one_line(f"{each.place}: {_SYNCED[each.outcome].format(each.branch)}"))
 
@@ -307,7 +297,7 @@ def list_included(name: Name = None, as_json: Json = False) -> None:
     output.listing(api.workspace.included(name), as_json, ["GLOB"], lambda glob: [glob])
 
 
-_UNDO_JSON_KEYS = ("project", "checkpoint", "files", "moves", "git", "merged", "kept", "kept_as")
+_UNDO_JSON_KEYS = (*_RUN_JSON_KEYS, "merged", "kept", "kept_as")
 _MOST_KEPT = 20
 
 
@@ -338,7 +328,7 @@ def undo(
     return output.as_json(output.fields(done, *_UNDO_JSON_KEYS)) if as_json else _show(done)
 
 
-def _row(turn: "TurnInfo") -> tuple[object, ...]:
+def _row(turn: "api.undo.TurnInfo") -> tuple[object, ...]:
     program = one_line(turn.program or turn.before, 40)
     if turn.prompt:
         program += f", prompt {turn.prompt}"
@@ -349,7 +339,7 @@ def _row(turn: "TurnInfo") -> tuple[object, ...]:
     return turn.number, output.moment(turn.time), program, turn.sandbox, some(turn.files, 3)
 
 
-def _show(done: "Changes") -> None:
+def _show(done: "api.undo.Changes") -> None:
     for verb, kinds in (("Restored", ("modified", "deleted")), ("Removed", ("added",))):
         if names := [each.path for each in done.files if each.change in kinds]:
             output.result(

@@ -15,22 +15,23 @@ from sbx.base.errors import SbxError, UsageError
 from sbx.base.values import Duration, Size
 from sbx.config import formats, schema
 from sbx.config.reader import convert, decode, parse_toml
-from sbx.config.schema import settable_keys
 from sbx.config.settings import Defaults, Settings, load_settings, settings_path
 from sbx.lifecycle import machine
 from sbx.project import applied
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 
+_UNITS = {Size: {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10}, Duration: {"h": 3600, "m": 60}}
+
 
 def keys() -> list[str]:
-    return [".".join(each) for each, _ in settable_keys(Settings)]
+    return [".".join(each) for each, _ in schema.settable_keys(Settings)]
 
 
 def list_all() -> dict[str, Any]:
     """Every setting with the value in force. Passwords in URLs are masked."""
     settings = load_settings()
-    values = {".".join(each): _value_at(settings, each) for each, _ in settable_keys(Settings)}
+    values = {".".join(each): _value_at(settings, each) for each, _ in schema.settable_keys(Settings)}
     del values["clone"]  # another spelling of workspace
     return dict(json.loads(re.sub(r'(://[^/:"\\]*:)(?:[^"\\]|\\.)*@', r"\1***@", json.dumps(values))))
 
@@ -58,10 +59,7 @@ def _value_at(settings: Any, names: tuple[str, ...]) -> Any:
 def _plain(value: Any) -> Any:
     """A setting as JSON holds it, with sizes and times as people write them."""
     if isinstance(value, Size | Duration):
-        units = (
-            {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10} if isinstance(value, Size) else {"h": 3600, "m": 60}
-        )
-        for unit, size in units.items():
+        for unit, size in _UNITS[type(value)].items():
             if value and value % size == 0:
                 return f"{int(value // size)}{unit}"
         return f"{value}B" if isinstance(value, Size) else f"{value:g}s"
@@ -155,9 +153,8 @@ def _toml_value(words: list[str], keys: tuple[str, ...], kind: Any) -> Any:
     if any(schema.is_section(each) or get_origin(each) is dict for each in choices):
         raise UsageError(f"{name} is a table", f"name a key in it: sbx config set {name}.KEY VALUE")
     if any(get_origin(each) is list for each in choices):
-        if len(words) == 1 and re.fullmatch(r"""\[\s*(["'].*)?\]""", words[0]):
-            return _literal(words[0])
-        return words
+        is_toml = len(words) == 1 and re.fullmatch(r"""\[\s*(["'].*)?\]""", words[0])
+        return _literal(words[0]) if is_toml else words
     if len(words) > 1:
         raise UsageError(f"{name} takes one value", "put quotes around a value that holds spaces")
     if bool in choices:

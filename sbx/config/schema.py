@@ -97,13 +97,12 @@ def normalize(value: Any, kind: Any, keys: Keys = ()) -> Any:
     if is_section(container):
         fields, table = fields_of(container), {}
         for key, item in value.items():
-            if (name := _field_name(container, key, item)) in table:
-                raise BadValueError(
-                    (*keys, key), f"{dotted((*keys, key))} is set twice", "keep one of the two"
-                )
+            name, here = _field_name(container, key, item), (*keys, key)
+            if name in table:
+                raise BadValueError(here, f"{dotted(here)} is set twice", "keep one of the two")
             takes_one = getattr(container, "ONE_OR_MANY", False) and get_origin(fields.get(name)) is list
             item = [item] if takes_one and type(item) in (str, int) else item
-            table[name] = normalize(item, fields.get(name), (*keys, key))
+            table[name] = normalize(item, fields.get(name), here)
         return table
     if container and isinstance(value, dict):
         return {key: normalize(item, get_args(container)[1], (*keys, key)) for key, item in value.items()}
@@ -256,9 +255,8 @@ def syntax_error(text: str, error: Exception, source: Path | str) -> SbxError:
     cause = _POSITION.sub("", message)
     if "overwrite" in cause or "twice" in cause:
         return SbxError(f"{source}:{number}: this is set a second time", "keep one of the two")
-    return SbxError(
-        f"{source}:{number}: {cause[0].lower()}{cause[1:]}", _remedy(text.split("\n")[number - 1], cause)
-    )
+    line = text.split("\n")[number - 1]
+    return SbxError(f"{source}:{number}: {cause[0].lower()}{cause[1:]}", _remedy(line, cause))
 
 
 def _remedy(line: str, cause: str) -> str:

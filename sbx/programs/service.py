@@ -260,17 +260,16 @@ class SessionService(Service):
     async def _enforce_timeout(self, ident: str, deadline: float, ended: asyncio.Event) -> None:
         # Poll the wall clock, because the event loop's clock stops while the host sleeps.
         while (left := deadline - time.time()) > 0:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(ended.wait(), min(left, 5))
+            if await _set_in_time(ended, min(left, 5)):
                 return
         self._timed_out.add(ident)
         try:
             await self.context.guest.call("kill", id=ident, reason="timeout", timeout=_KILL_TIMEOUT)
-            if not await _set_in_time(ended) and ident in self._streams:
+            if not await _set_in_time(ended, _KILL_TIMEOUT) and ident in self._streams:
                 # A program has not ended until its output is delivered, and its reader may be slow.
                 self._streams[ident].close()
                 self.context.spawn(self._await_end(ident))
-            obeyed = await _set_in_time(ended)
+            obeyed = await _set_in_time(ended, _KILL_TIMEOUT)
         except SbxError:
             obeyed = False
         if not obeyed:
@@ -287,9 +286,9 @@ def _needing_current_guest() -> Iterator[None]:
         raise
 
 
-async def _set_in_time(event: asyncio.Event) -> bool:
+async def _set_in_time(event: asyncio.Event, seconds: float) -> bool:
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), _KILL_TIMEOUT)
+        await asyncio.wait_for(event.wait(), seconds)
     return event.is_set()
 
 

@@ -25,6 +25,7 @@ from sbx.workspace.sync.record import SyncState
 _TIMEOUT = 300
 _MAX_LINES = 10
 _MAX_SHOWN = 5
+_COUNTED = ("Hosts reached", "Secrets used", "Tools called", "Tool calls refused")
 
 
 def changed_files(sandbox: SandboxRecord, since: float) -> list[str]:
@@ -44,11 +45,8 @@ def _written(paths: list[str], command: str) -> list[str]:
 
 
 def _deleted(paths: list[str]) -> list[str]:
-    return (
-        [f"{counted(len(paths), 'file')} deleted; `sbx undo` brings them back: {some(paths)}"]
-        if paths
-        else []
-    )
+    line = f"{counted(len(paths), 'file')} deleted; `sbx undo` brings them back: {some(paths)}"
+    return [line] if paths else []
 
 
 def _of_sync(sandbox: SandboxRecord, since: float) -> list[str]:
@@ -85,9 +83,8 @@ def _of_mount(sandbox: SandboxRecord, since: float) -> list[str]:
     from sbx.workspace.checkpoints import Store
 
     touched = review.touched_since(sandbox.project, since)
-    lines = _written(sorted(touched), "sbx diff") + review.flag_lines(
-        review.of_files(sandbox, touched), _MAX_LINES
-    )
+    lines = _written(sorted(touched), "sbx diff")
+    lines += review.flag_lines(review.of_files(sandbox, touched), _MAX_LINES)
     return lines + _deleted(Store(sandbox.project).missing() if load_settings().files.checkpoints else [])
 
 
@@ -135,15 +132,13 @@ def from_trail(trail: str, sandbox: SandboxRecord | None, since: float | None) -
     assert since is not None
     if files is None and sandbox:
         files = changed_files(sandbox, since)
-    return [
-        *heading,
-        *(files or []),
-        *_activity(trail, since, until, selector(sandbox) if sandbox else ["-n", trail]),
-    ]
+    which = selector(sandbox) if sandbox else ["-n", trail]
+    return heading + (files or []) + _activity(trail, since, until, which)
 
 
 def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> list[str]:
-    hosts, secrets, tools, refused = Counter[str](), Counter[str](), Counter[str](), Counter[str]()
+    counts = {heading: Counter[str]() for heading in _COUNTED}
+    hosts, secrets, tools, refused = counts.values()
     denials, withheld, notes = list[Record](), set[str](), set[str]()
     for record in reader.records(trail, ["egress", "mcp", "mcp-server"], since):
         if record["time"] > until:
@@ -160,12 +155,6 @@ def _activity(trail: str, since: float, until: float, which: Sequence[str]) -> l
             hosts[record.get("host", "other hosts")] += count
             secrets.update(dict.fromkeys(record.get("secrets", ()), count))
             notes |= {record["hint"]} if "hint" in record else set()
-    counts = {
-        "Hosts reached": hosts,
-        "Secrets used": secrets,
-        "Tools called": tools,
-        "Tool calls refused": refused,
-    }
     lines = [
         f"{heading}: {some([f'{name} ({times})' for name, times in found.most_common()], 2 * _MAX_SHOWN)}"
         for heading, found in counts.items()

@@ -59,10 +59,8 @@ def init(agent: str | None = None, *, force: bool = False) -> Path:
         raise AlreadyExistsError(f"{path} already exists", "edit it, or pass --force to replace it")
     if agent is not None:
         profile.load(agent)
-    mounts = [each for each in store.sandboxes() if each.project == str(root) and each.is_live]
-    own = load_settings().files.own_dependencies and all(
-        Workspace.of(each).own_dependencies for each in mounts
-    )
+    mounts = (Workspace.of(each) for each in store.sandboxes() if each.project == str(root) and each.is_live)
+    own = load_settings().files.own_dependencies and all(each.own_dependencies for each in mounts)
     write_atomic(path, survey.generate(root, agent, shares_dependencies=not own).encode(), 0o666)
     return path
 
@@ -107,11 +105,9 @@ def awaiting_trust(name: str | None) -> bool:
             return False
     except (SbxError, OSError):
         return False  # `run` reports it
-    return not (
-        is_in_force(contents, Applied.of(sandbox))
-        if sandbox and sandbox.created
-        else file.only_restricts(contents)
-    )
+    if sandbox and sandbox.created:
+        return not is_in_force(contents, Applied.of(sandbox))
+    return not file.only_restricts(contents)
 
 
 @on_client("on_stub_if_any")
@@ -175,12 +171,8 @@ def _check_servers(grants: list[str]) -> None:
 def _update_sandboxes(root: Path, text: str) -> None:
     """Reaches every sandbox even if one fails. Running it again finishes what was left."""
     errors = []
-    for sandbox in store.sandboxes():
-        if (
-            sandbox.project == str(root)
-            and follows_a_file(sandbox)
-            and not Applied.of(sandbox).follows_exactly(text)
-        ):
+    for sandbox in (each for each in store.sandboxes() if each.project == str(root)):
+        if follows_a_file(sandbox) and not Applied.of(sandbox).follows_exactly(text):
             try:
                 reconcile(sandbox, Spec(project_file=text, start=False))
             except SbxError as error:

@@ -125,7 +125,7 @@ def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_
             setattr(stricter, key, getattr(ProjectFile(), key))
     _announce_restrictions(stricter)
     if has_trusted or not (contents and file.only_restricts(contents)):
-        _warn_if_untrusted(root)
+        trust.warn_if_untrusted(root)
     return stricter
 
 
@@ -150,8 +150,7 @@ def can_publish(text: str, wanted: Options) -> bool:
 
 def is_in_force(contents: ProjectFile, applied: Applied) -> bool:
     """Whether an untrusted file only restricts, and a run gives the sandbox all that and no other file's."""
-    hiding = {*effects(ProjectFile(hide=contents.hide))}
-    is_same = {*effects(contents)} == {*applied.restrictions} | hiding
+    is_same = {*effects(contents)} == {*applied.restrictions, *effects(ProjectFile(hide=contents.hide))}
     return not applied.text and file.only_restricts(contents) and is_same
 
 
@@ -189,18 +188,13 @@ def _read_unreviewed_file(change: Change) -> None:
     change.hide += _hidden_by(contents or ProjectFile())
     if contents and is_in_force(contents, applied):
         return
-    _warn_if_untrusted(root)
+    trust.warn_if_untrusted(root)
     stricter = file.restrictions_of(contents or ProjectFile(), Options(workspace=sandbox.workspace))
     if stricter.workspace:
         events.warn(
             f'{file.NAME} asks for the workspace {stricter.workspace}, but "{sandbox.name}" was created as a '
             f"{sandbox.workspace}; `sbx rm {sandbox.name}` and run again to change that"
         )
-
-
-def _warn_if_untrusted(root: Path) -> None:
-    if warning := trust.warning(root):
-        events.warn(warning)
 
 
 def compare_files(change: Change, text: str) -> None:

@@ -40,13 +40,6 @@ _MAX_DEPTH = 3
 _HEAD = 4096
 
 
-def _ignored(root: Path, paths: list[str]) -> list[str]:
-    """Those that git ignores and does not track, which a guest would lack."""
-    if not (git_dir := git.git_dir_of(str(root))):
-        return []
-    return git.Git(git_dir, str(root)).ignored(paths, only_untracked=True)
-
-
 class Listing:
     """Paths start at the project's top, which is the folder ""."""
 
@@ -56,13 +49,15 @@ class Listing:
         self.paths: set[str] = set()
         # The shallowest first.
         self.folders: list[str] = []
-        level = [""]
+        level, git_dir = [""], git.git_dir_of(str(root))
         for _ in range(_MAX_DEPTH + 1):
             self.folders += level
             found = {
                 f"{folder}/{each.name}".lstrip("/"): each for folder in level for each in self._in(folder)
             }
-            kept = sorted(found.keys() - set(_ignored(root, list(found))))
+            # A guest would lack those that git ignores and does not track.
+            ignored = git.Git(git_dir, str(root)).ignored(list(found), only_untracked=True) if git_dir else []
+            kept = sorted(found.keys() - set(ignored))
             self.paths.update(kept)
             level = [
                 path
@@ -122,8 +117,7 @@ def items(value: Any) -> list[Any]:
 
 def above(folder: str) -> list[str]:
     """The nearest first."""
-    parts = folder.split("/") if folder else []
-    return ["/".join(parts[:count]) for count in reversed(range(len(parts)))]
+    return [*nofollow.parents(folder), ""] if folder else []
 
 
 def run_in(folder: str, command: str) -> str:
@@ -186,16 +180,15 @@ def node_commands(files: Listing, chosen: list[str]) -> list[str]:
     found = []
     for folder in chosen:
         name, package, command = _node_manager(files, folder)
-        if name == "npm" and any(
-            _is_member(files, inner, outer)
-            for inner in chosen
-            for outer in above(inner)
-            if folder in (inner, outer)
-        ):
+        nestings = ((inner, outer) for inner in chosen for outer in above(inner) if folder in (inner, outer))
+        if name == "npm" and any(_is_member(files, inner, outer) for inner, outer in nestings):
             command += " --workspaces=false"  # or npm would pass over the members' own lock files
         if package and installed.setdefault(name, package) != package:
             command = f"npx --yes --package {package} {command}"
-        found.append(run_in(folder, " ".join([*_variables(files, folder), command])))
+        inside = (each for each in files.folders if folder in (each, *above(each)))
+        needed = {dependency for each in inside for dependency in depends_on(files, each)}
+        variables = [variable for browser, variable in _WITHOUT_BROWSER.items() if browser in needed]
+        found.append(run_in(folder, " ".join([*variables, command])))
     # The project is a mount of its own, so pnpm would keep its store there, and that would reach the host.
     store = ["pnpm config set --global store-dir ~/.local/share/pnpm/store"] if "pnpm" in installed else []
     return [f"npm install -g {package}" for package in installed.values()] + store + found
@@ -208,12 +201,6 @@ def _package_json(files: Listing, folder: str) -> Any:
 def depends_on(files: Listing, folder: str) -> set[str]:
     manifest = _package_json(files, folder)
     return {*table_at(manifest, "dependencies"), *table_at(manifest, "devDependencies")}
-
-
-def _variables(files: Listing, folder: str) -> list[str]:
-    inside = (each for each in files.folders if folder in (each, *above(each)))
-    names = {name for each in inside for name in depends_on(files, each)}
-    return [variable for name, variable in _WITHOUT_BROWSER.items() if name in names]
 
 
 def newer_node(files: Listing, chosen: list[str]) -> int | None:
@@ -313,7 +300,7 @@ def likely_ports(files: Listing, container: str | None) -> list[int]:
 
 def _of_servers(files: Listing) -> Iterator[int]:
     for folder in files.folders:
-        script = _plain(at(at(_package_json(files, folder), "scripts"), "dev"))
+        script = _plain(at(_package_json(files, folder), "scripts", "dev"))
         flag = re.search(r" (?:--port|-p)[= ]([0-9]{4,5})\b", script)
         for name in depends_on(files, folder) & _SERVERS.keys():
             yield int(flag[1]) if flag else _SERVERS[name]
@@ -354,10 +341,7 @@ def _vite_port(files: Listing, folder: str, arguments: str) -> str | int:
 
 def _of_compose(files: Listing) -> Iterator[int]:
     names = [name for name in COMPOSE_FILES if files.first("", name)]
-    for _ in range(_MAX_FILES):
-        if not names:
-            return
-        name = names.pop(0)
+    for name in itertools.islice(names, _MAX_FILES):  # what a file includes joins the list
         contents = files.parsed("", name)
         for each in items(at(contents, "include"))[:_MAX_FILES]:
             paths = items(at(each, "path") or each)[:_MAX_FILES]
@@ -409,6 +393,7 @@ _REQUIREMENTS_FOR_TESTS = [
 _OLDEST_POETRY = (1, 8, 5)
 # Common drivers that come only as source, and what their build needs.
 _HEADERS = {"psycopg2": "libpq-dev", "psycopg-c": "libpq-dev", "mysqlclient": "default-libmysqlclient-dev"}
+_DRIVER = re.compile(rf"""(?:^|["'])({"|".join(_HEADERS)})(?![\w-])""", re.MULTILINE)
 _RANGE = re.compile(r"(?:[<>=!~]{1,2} ?[0-9][0-9.*]{0,20},? ?){1,4}")
 
 
@@ -441,11 +426,8 @@ def python_packages(files: Listing, chosen: list[str]) -> list[str]:
     """From Debian."""
     names = ("requirements.txt", "requirements/base.txt", "pyproject.toml", "Pipfile")
     text = "\n".join(files.text(folder, name) for folder in chosen for name in names)
-    return [
-        package
-        for driver, package in _HEADERS.items()
-        if re.search(rf"""(^|["']){driver}(?![\w-])""", text, re.MULTILINE)
-    ]
+    named = set(_DRIVER.findall(text))
+    return [package for driver, package in _HEADERS.items() if driver in named]
 
 
 def _range(value: Any) -> str:
@@ -528,9 +510,7 @@ def _offered_includes(root: Path) -> list[str]:
             f"Left out of `include`, as they may name secrets or installed packages: {some(left)}. "
             "Add those that the sandbox may have."
         )
-    while kept and kept[0].startswith("!"):
-        del kept[0]
-    return kept
+    return list(itertools.dropwhile(lambda glob: glob.startswith("!"), kept))
 
 
 def _include_globs(root: Path) -> list[str]:

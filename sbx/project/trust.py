@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from sbx.base import paths
+from sbx.base import events, paths
 from sbx.base.errors import SbxError
 from sbx.base.files import Document
 from sbx.base.values import Duration, Size, parse_port, show_duration, show_size
@@ -125,7 +125,7 @@ def check_restrictions(root: Path) -> None:
     """A mistake elsewhere in the file must not let a run start without its `deny` or `hide`."""
     try:
         text = file.read_text(root) or ""
-    except (SbxError, OSError):  # `warning` says so
+    except (SbxError, OSError):  # `warn_if_untrusted` says so
         return
     if re.search(r"""^\s*["']?(deny|hide)\b""", text, re.MULTILINE | re.IGNORECASE):
         try:
@@ -136,20 +136,21 @@ def check_restrictions(root: Path) -> None:
             ) from None
 
 
-def warning(root: Path) -> str | None:
-    """What to tell the user when the file is not the trusted one."""
+def warn_if_untrusted(root: Path) -> None:
     trusted = load(root)
     try:
         text = file.read_text(root)
     except (SbxError, OSError) as error:
-        return f"{error}; {'the copy that you trusted applies' if trusted else 'it has no effect'}"
-    if trusted is None:
-        return None if text is None else f"{file.NAME} grants nothing until you have reviewed it: sbx trust"
-    if text is None:
-        return f"{file.NAME} is gone, but the copy that you trusted applies until `sbx trust --revoke`"
-    if text != trusted.text:
-        return f"{file.NAME} has changed; the copy that you trusted applies until you review it: sbx trust"
-    return None
+        events.warn(f"{error}; {'the copy that you trusted applies' if trusted else 'it has no effect'}")
+        return
+    if trusted is None and text is not None:
+        events.warn(f"{file.NAME} grants nothing until you have reviewed it: sbx trust")
+    elif trusted and text is None:
+        events.warn(f"{file.NAME} is gone, but the copy that you trusted applies until `sbx trust --revoke`")
+    elif trusted and text != trusted.text:
+        events.warn(
+            f"{file.NAME} has changed; the copy that you trusted applies until you review it: sbx trust"
+        )
 
 
 def effects(contents: ProjectFile) -> list[str]:
