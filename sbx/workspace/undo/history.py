@@ -96,9 +96,9 @@ class Repair:
     def run(self, delta: Delta) -> None:
         """Adds to `delta` what git could not tell while a repository was damaged."""
         for path in delta.damaged:
-            place, _, inside = f"/{path}".partition("/.git")
+            place, _, inside = f"/{path}/".partition("/.git/")
             saved = self._then.repositories.get(os.fsencode(place[1:]))
-            if saved and inside in ("", "/objects"):
+            if saved and inside in ("", "objects/"):
                 self._repository(place[1:], saved)
             else:
                 self._put({path}, replacing=False)
@@ -353,10 +353,12 @@ class History:
 
     def _restored(self, numbers: list[int]) -> set[str]:
         """The files in which undos of chosen paths have taken back all that these turns did."""
-        logs = [log for log in self.logs.values() if log.turn.undoes_paths]
-        spent = self.undone.union(*(log.turn.undoes_paths for log in logs))
+        # Even an undo that did not finish may have brought the turn's change back.
+        spent = {each for log in self.logs.values() for each in (*log.turn.undoes, *log.turn.undoes_paths)}
+        logs = (log for log in self.logs.values() if log.turn.undoes_paths)
         partial = [log.turn for log in logs if log.is_finished and log.turn.number not in spent]
-        if not partial or self.infos.keys() & numbers:
+        # After a folder's move, one path may stand for two files, of which only one was taken back.
+        if not partial or self.infos.keys() & numbers or self._of_turns(numbers).moves:
             return set()
         restored, left = set[str](), set[str]()
         for number in self._without_undone(numbers):

@@ -70,6 +70,17 @@ def test_it_is_all_undone(shop, damage):
     assert listing(shop.project) == damaged
 
 
+@pytest.mark.parametrize("damage", ["rm -rf .git", "rm -rf .git/objects/??"])
+def test_a_repository_is_repaired_below_a_folder_whose_name_begins_like_gits(shop, damage):
+    inner = "cd .github/action"
+    shop.do(f"git init -q .github/action; {inner}; echo 1 >file; git add file; git commit -qm Inner")
+    shop.begin()
+    expected = shop.do(f"{inner}; {STATE}")
+    shop.do(f"{inner}; {damage}")
+    shop("undo")
+    assert shop.do(f"{inner}; {STATE}") == expected
+
+
 OLD_RUN = """
 import sys
 from sbx.provision.checkpointing import before_run

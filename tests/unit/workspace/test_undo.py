@@ -419,6 +419,30 @@ def test_a_file_whose_own_undo_was_taken_back_gets_its_conflict_copy(shop, then)
     assert shop.host("cat list.sbx-conflict-*") == LIST.strip()
 
 
+def test_a_file_whose_own_undo_was_taken_back_halfway_gets_its_conflict_copy(shop):
+    with shop.turn() as agent:
+        agent.put("list", "agent\n")
+    cli("undo", "list")
+    with shop.turn(cause="undo", undoes=[2]) as killed:
+        killed.put("list", "agent\n")
+    shop.host("echo mine >list")
+    cli("undo")
+    assert shop.host("cat list.sbx-conflict-*") == LIST.strip()
+
+
+def test_an_earlier_file_at_the_path_of_one_that_was_taken_back_gets_its_conflict_copy(shop):
+    shop.host("mkdir -p old/lib; echo only >old/lib/a")
+    with shop.turn() as agent:
+        agent.remove("old/lib/a", "old/lib")
+        agent.move("src", "old/lib")
+        agent.move("old", "new")
+        agent.put("new/lib/a", "agent\n")
+    cli("undo", "new/lib/a")
+    shop.host("mkdir old src")
+    cli("undo")
+    assert shop.host("cat new/lib/a new/lib/a.sbx-conflict-*") == "a\nonly"
+
+
 def test_a_file_that_was_taken_back_in_one_turn_of_two_gets_its_conflict_copy(shop):
     for text in ("first\n", "second\n"):
         with shop.turn() as agent:
