@@ -44,27 +44,15 @@ def decide(sandbox: SandboxRecord, settings: Settings) -> None:
     booted.store(sandbox)
 
 
-# By name: the files beside which a tool would make the folder, and further such files at the project's top.
+# By name, the files beside which a tool would make the folder.
 _MADE_BESIDE = {
-    "node_modules": ({"package.json"}, set()),
-    ".venv": (
-        {
-            "uv.lock",
-            "poetry.lock",
-            "pdm.lock",
-            "pylock.toml",
-            "Pipfile",
-            "pyproject.toml",
-            "requirements.txt",
-            "setup.py",
-        },
-        set(),
-    ),
-    "target": ({"Cargo.lock", "pom.xml"}, {"Cargo.toml"}),
-    ".tox": ({"tox.ini"}, set()),
-    ".nox": ({"noxfile.py"}, set()),
-    "_build": ({"mix.exs"}, set()),
-    "deps": ({"mix.exs"}, set()),
+    "node_modules": "package.json",
+    ".venv": "uv.lock poetry.lock pdm.lock pylock.toml Pipfile pyproject.toml requirements.txt setup.py",
+    "target": "Cargo.lock pom.xml",
+    ".tox": "tox.ini",
+    ".nox": "noxfile.py",
+    "_build": "mix.exs",
+    "deps": "mix.exs",
 }
 # These names mean nothing else, wherever they are.
 _UNMISTAKABLE = ("node_modules", ".venv", ".tox", ".nox")
@@ -88,9 +76,11 @@ def find_dependencies(project: str, record: Workspace, earlier: list[str]) -> li
 
 def _names_in(entries: scan.Entries, at_top: bool) -> Iterator[str]:
     names = {entry.name for entry in entries}
-    for name, (anywhere, top_only) in _MADE_BESIDE.items():
-        if names & anywhere or (at_top and names & top_only) or (name in names and name in _UNMISTAKABLE):
+    for name, signs in _MADE_BESIDE.items():
+        if names.intersection(signs.split()) or (name in names and name in _UNMISTAKABLE):
             yield name
+    if at_top and "Cargo.toml" in names:
+        yield "target"
     for entry in entries:
         if "env" in entry.name.lower() and os.path.lexists(f"{entry.path}/pyvenv.cfg"):
             yield entry.name

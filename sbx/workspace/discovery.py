@@ -100,9 +100,7 @@ def follow_mounted(sandbox: SandboxRecord, project: str) -> None:
         if fresh:
             record.repositories, record.common_dir = fresh.repositories, fresh.common_dir
             # What the old repository tracked can be a real secret here.
-            record.tracked_secrets = [
-                each for each in record.tracked_secrets if each in fresh.tracked_secrets
-            ]
+            record.tracked_secrets = sorted({*record.tracked_secrets} & {*fresh.tracked_secrets})
 
 
 def no_repository(sandbox: SandboxRecord) -> SbxError:

@@ -85,15 +85,13 @@ def without_credentials(url: str) -> str | None:
 
 def carried_settings(settings: Sequence[tuple[str, str]]) -> tuple[list[tuple[str, str]], list[str]]:
     """The settings for the clone, and the names of the remotes that it does not get."""
-    kept: list[tuple[str, str]] = []
     remotes: dict[str, str | None] = {}
     for key, value in settings:
         if key.startswith("remote.") and key.endswith(".url"):
             name = key.removeprefix("remote.").removesuffix(".url")
             usable = name != HOST_REMOTE and re.fullmatch(r"[\w./-]+", name)
             remotes.setdefault(name, without_credentials(value) if usable else None)
-    for name, url in remotes.items():
-        kept += [(f"remote.{name}.url", url)] if url else []
+    kept = [(f"remote.{name}.url", url) for name, url in remotes.items() if url]
     for key, value in settings:
         section, _, rest = key.partition(".")
         name, _, last = rest.rpartition(".")

@@ -207,10 +207,9 @@ class Journal:
 
     def create(self, turn: Turn) -> Turn:
         with self.checkpoints.numbering() as last:
-            number = last + 1
             began, folder = turn.time or time.time(), self._folder_mark()
-            turn = msgspec.structs.replace(turn, number=number, time=began, folder=folder)
-            files.write_atomic(self.path(number), json.dumps(msgspec.to_builtins(turn)).encode() + b"\n")
+            turn = msgspec.structs.replace(turn, number=last + 1, time=began, folder=folder)
+            files.write_atomic(self.path(turn.number), json.dumps(msgspec.to_builtins(turn)).encode() + b"\n")
         os.utime(self.checkpoints.folder)  # `prune` goes by this time
         return turn
 

@@ -38,11 +38,8 @@ def lfs_objects_named_in(repository: git.Git, revisions: bytes, *how: str) -> se
     args = ("rev-list", "--objects", "--no-object-names", "--missing=allow-any", *how, "--stdin")
     listed = repository.limited(*args, input=revisions)
     described = (line.split() for line in repository("cat-file", "--batch-check", input=listed).splitlines())
-    small = [
-        each[0]
-        for each in described
-        if each[1] == b"blob" and _MIN_POINTER <= int(each[2]) <= MAX_LFS_POINTER
-    ]
+    blobs = (each for each in described if each[1] == b"blob")
+    small = [name for name, _, size in blobs if _MIN_POINTER <= int(size) <= MAX_LFS_POINTER]
     found = set()
     for start in range(0, len(small), 5000):
         contents = repository("cat-file", "--batch", input=b"\n".join(small[start : start + 5000]) + b"\n")

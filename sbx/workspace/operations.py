@@ -181,12 +181,8 @@ def _reviewed(sandbox: SandboxRecord) -> Iterator[tuple[list[Work], list[Flag]]]
 def _changes(found: Work) -> RepositoryChanges:
     source = found.source
     files = [
-        FileChange(
-            source.inside(path),
-            "deleted" if not new else "modified" if old else "added",
-            path in found.uncommitted,
-        )
-        for path, (old, new) in found.changes.items()
+        FileChange(source.inside(path), review.kind_of(*change), path in found.uncommitted)
+        for path, change in found.changes.items()
     ]
     return RepositoryChanges(
         path=source.record.path,

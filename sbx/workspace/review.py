@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
@@ -90,6 +90,10 @@ def reason(path: str, link: str | None = None, new_executable: bool = False) -> 
     names = [path, f"{path}/workflows"] if link is not None else [path]
     named = (why for why, globs in _KINDS.items() if any(map(_pattern(globs).search, names)))
     return next(named, _EXECUTABLE if new_executable else None)
+
+
+def kind_of(old: object, new: object) -> Literal["added", "modified", "deleted"]:
+    return "deleted" if not new else "modified" if old else "added"
 
 
 def covers(chosen: str, path: str) -> bool:

@@ -151,9 +151,8 @@ class ShareStep(Step):
             _follow_file(change)
 
     def apply(self, change: Change) -> None:
-        if not change.new and (not change.spec.reshare or not _reshare(change)):
-            return
-        if folder := _holding_sbx(change.sandbox):
+        is_changed = change.new or (change.spec.reshare and _reshare(change))
+        if is_changed and (folder := _holding_sbx(change.sandbox)):
             events.warn(
                 f"{folder} holds sbx itself, so whatever runs in this sandbox can run code on the host. "
                 "Give an agent --clone here"

@@ -43,12 +43,9 @@ def changes(repository: Git, old: str | None, new: str | None) -> dict[str, Chan
     found = {}
     for about, path in zip(fields[::2], fields[1::2], strict=True):
         old_mode, new_mode, old_blob, new_blob, _ = about[1:].split()
-        found[path] = Change(_version(old_mode, old_blob), _version(new_mode, new_blob))
+        both = Version(old_mode, old_blob), Version(new_mode, new_blob)
+        found[path] = Change(*(None if each.mode == git.ABSENT else each for each in both))
     return found
-
-
-def _version(mode: str, blob: str) -> Version | None:
-    return None if mode == git.ABSENT else Version(mode, blob)
 
 
 def with_index(repository: Git, work_tree: str | None = None) -> Git:
@@ -74,10 +71,9 @@ def commit(
 ) -> str:
     name, email = list(who) or ("sbx", "sbx@localhost")
     fields = {"NAME": name, "EMAIL": email} | ({"DATE": f"@{int(when)} +0000"} if when else {})
-    author = repository.using(
-        **{f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in fields.items()}
-    )
-    return author.line("commit-tree", tree, *(["-p", parent] if parent else []), "-m", message)
+    env = {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in fields.items()}
+    parents = ["-p", parent] if parent else []
+    return repository.using(**env).line("commit-tree", tree, *parents, "-m", message)
 
 
 def merge_file(

@@ -74,10 +74,8 @@ class Reflogs:
                 return latest.read_bytes()
         if max(len(self._deleted), len(self._made)) > _MAX_RENAMED:
             return None
-        is_ancestor = self._repository.is_ancestor
-        return self._deleted.get(value) or next(
-            (log for old, log in self._deleted.items() if is_ancestor(old, value)), None
-        )
+        behind = (log for old, log in self._deleted.items() if self._repository.is_ancestor(old, value))
+        return self._deleted.get(value) or next(behind, None)
 
     def _still_readable(self, log: bytes) -> bytes:
         """`git gc` may have dropped commits since, and would fail on an entry that names one."""
@@ -217,32 +215,31 @@ class PlainFolder(Folder):
 def open_folder(top: str, spool: str) -> contextlib.AbstractContextManager[Folder]:
     """For a command. The careful kind, if the file system has all that it needs."""
     folder = Folder(top, spool, TAG)
-    if not _supports(folder):
-        folder.close()
-        folder = PlainFolder(top, spool, TAG)
-    return contextlib.closing(folder)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            try_safe_writes(folder.root, folder.temporary, ".sbx-ffffffff.tmp")
+            return contextlib.closing(folder)
+    folder.close()
+    return contextlib.closing(PlainFolder(top, spool, TAG))
 
 
-def _supports(folder: Folder) -> bool:
-    if sys.platform != "linux":
-        return False
-    names = folder.temporary, f"{folder.temporary[:5]}{'f' * 8}.tmp"
+def try_safe_writes(parent: int, *names: str) -> None:
+    """With two temporary names. Raises OSError on network file systems and some others."""
 
     def tidy() -> None:
         for name in names:
             with contextlib.suppress(OSError):
-                os.unlink(name, dir_fd=folder.root)
+                os.unlink(name, dir_fd=parent)
 
     tidy()
     try:
         for name in names:
-            with open(os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder.root), "wb") as file:
-                os.link(f"/proc/self/fd/{file.fileno()}", name, dst_dir_fd=folder.root)
-        exchange(folder.root, *names)
-        with nofollow.open_in(folder.root, names[0]) as probe:
-            return reading.take_lease(probe.fileno())
-    except (OSError, AttributeError):
-        return False
+            with open(os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=parent), "wb") as file:
+                os.link(f"/proc/self/fd/{file.fileno()}", name, dst_dir_fd=parent)
+        exchange(parent, *names)
+        with nofollow.open_in(parent, names[0]) as probe:
+            if not reading.take_lease(probe.fileno()):
+                raise OSError(0, "it grants no leases")
     finally:
         tidy()
 
@@ -429,9 +426,7 @@ class Writer:
         with self._recorder.attempt("move", "", "", old, new):
             self.folder.move(old, new, version)
         # What is kept under the old paths is no longer known to be the turn's own.
-        self._written = {
-            k: ABSENT if nofollow.is_within(k, (old, new)) else v for k, v in self._written.items()
-        }
+        self._written |= {path: ABSENT for path in self._written if nofollow.is_within(path, (old, new))}
         point_anew(pointers, f"{top}/{old}", f"{top}/{new}")
 
     def _inside(self, repository: Repository) -> str:

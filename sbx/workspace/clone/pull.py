@@ -51,9 +51,8 @@ def _signed_copy(source: HostRepository, tip: str, known: Sequence[str | None]) 
             who = dict(zip(names, [*people[b"author"], people[b"committer"][2]], strict=True))
             words = [word for each in parents for word in ("-p", made.get(each, each))]
             argv = ["git", "commit-tree", "-S", *words, f"{commit}^{{tree}}"]
-            copies[commit] = (
-                process.run(argv, hint=_HINT, env=env | who, input=message).stdout.decode().strip()
-            )
+            done = process.run(argv, hint=_HINT, env=env | who, input=message)
+            copies[commit] = done.stdout.decode().strip()
         made[commit] = copies[commit]
     return made.get(tip, tip)
 
@@ -79,9 +78,8 @@ def _earlier_pull(work: Work) -> str | None:
 
 
 def unsaved(works: Sequence[Work]) -> str | None:
-    commits = sum(
-        len(each.commits([each.head, *each.others.values()], each.source.known_commits())) for each in works
-    )
+    new = (each.commits([each.head, *each.others.values()], each.source.known_commits()) for each in works)
+    commits = sum(map(len, new))
     files = sum(len(each.uncommitted) for each in works if each.uncommitted and not _earlier_pull(each))
     parts = [counted(commits, "commit")] if commits else []
     parts += [counted(files, "uncommitted file")] if files else []
@@ -396,8 +394,7 @@ def _stage(work: Work, versions: Mapping[str, Version | None], transfer_limit: T
     for path, name in filters(indexed, written).items():
         pointer = nofollow.read(f"{folder}/{path}", objects.MAX_LFS_POINTER) if name == "lfs" else None
         named = pointer and objects.lfs_object_named_by(pointer)
-        if named and (
-            content := objects.find_lfs_object(named, [work.source.common_dir, work.scratch.git_dir])
-        ):
+        content = named and objects.find_lfs_object(named, [work.source.common_dir, work.scratch.git_dir])
+        if content:
             shutil.copyfile(content, f"{folder}/{path}")
     return folder

@@ -68,12 +68,11 @@ def _seed(
     small = {"packed-refs": listed(refs), "sbx-settings": os.fsencode(git.render_settings(carried))}
     small |= small_files(source)
 
-    above = [
-        each.path for each in record.repositories if nofollow.below(f"/{source.record.path}", f"/{each.path}")
-    ]
+    path = source.record.path
+    above = [each.path for each in record.repositories if nofollow.below(f"/{path}", f"/{each.path}")]
     parent = scripts.guest_path(max(above, key=len)) if above else ""
     kind = dict(own).get("extensions.objectformat", "sha1")
-    args = (scripts.guest_path(source.record.path), kind, branch, found.staged, found.files, parent)
+    args = (scripts.guest_path(path), kind, branch, found.staged, found.files, parent)
     large = large_files(source, git.revision_range([sent, found.staged, source.head]), "--no-walk")
     with git_archive(source, [*source.tips, sent, found.staged], (), large, small) as write:
         scripts.send("seed", *args, write=write)
@@ -82,12 +81,8 @@ def _seed(
 
 def small_files(source: HostRepository) -> dict[str, bytes]:
     """What a copy of the repository needs of its git folder, besides objects, refs and settings."""
-    real, small = source.real, dict[str, bytes]()
-    for top, name in (
-        (source.common_dir, "shallow"),
-        (source.common_dir, "info/exclude"),
-        (real.git_dir, "info/sparse-checkout"),
-    ):
+    real, common, small = source.real, source.common_dir, dict[str, bytes]()
+    for top, name in (common, "shallow"), (common, "info/exclude"), (real.git_dir, "info/sparse-checkout"):
         small |= {name: content} if (content := nofollow.read(f"{top}/{name}", 64 << 20)) else {}
     if default := real.maybe("symbolic-ref", "-q", "refs/remotes/origin/HEAD"):
         small["refs/remotes/origin/HEAD"] = os.fsencode(f"ref: {default}\n")

@@ -8,12 +8,11 @@ from sbx.base.errors import SbxError
 from sbx.base.values import Size, show_size
 from sbx.config.settings import FileSettings
 from sbx.sandbox.record import SandboxRecord
-from sbx.tree import nofollow, reading
+from sbx.tree import nofollow
 from sbx.tree.places import Places
 from sbx.tree.reading import Reader
 from sbx.tree.wire import MAX_PATHS
-from sbx.tree.writing import exchange
-from sbx.workspace import identity, scan
+from sbx.workspace import identity, scan, writer
 
 # These count as ignored, except for what git tracks. What is in them suits only one machine.
 DEPENDENCIES = (
@@ -43,7 +42,8 @@ def replaced(sandbox: SandboxRecord) -> ReplacedError:
 def obstacle(project: str, settings: FileSettings, own: Sequence[str]) -> str | None:
     """`own` are the names of further folders that stay on their side."""
     try:
-        _try_safe_writes(project)
+        with nofollow.folder(project) as parent:
+            writer.try_safe_writes(parent, *(f".sbx-{os.urandom(4).hex()}.tmp" for _ in range(2)))
     except OSError as error:
         return f"files there cannot be replaced safely ({error.strerror})"
     with contextlib.closing(Reader(project, "")) as folder:
@@ -67,17 +67,3 @@ def _excess(project: str, places: Places, most: Size) -> str | None:
         if size > most:
             return f"what git does not ignore is larger than files.max_transfer, {show_size(most)}"
     return None
-
-
-def _try_safe_writes(project: str) -> None:
-    """Network file systems and some others lack one of these."""
-    names = [f".sbx-{os.urandom(4).hex()}.tmp" for _ in range(2)]
-    with nofollow.folder(project) as parent, contextlib.ExitStack() as held:
-        for name in names:
-            with open(os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=parent), "wb") as file:
-                os.link(f"/proc/self/fd/{file.fileno()}", name, dst_dir_fd=parent)
-            held.callback(os.unlink, name, dir_fd=parent)
-        exchange(parent, *names)
-        with nofollow.open_in(parent, names[0]) as file:
-            if not reading.take_lease(file.fileno()):
-                raise OSError(0, "it grants no leases")

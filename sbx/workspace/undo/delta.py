@@ -275,7 +275,7 @@ def _files(delta: Delta) -> dict[str, Step]:
 def describe(delta: Delta, contents: Contents, project: str) -> NetChanges:
     found, flags = NetChanges(moves=[MovedFolder(*each) for each in delta.net_moves()]), []
     for path, (old, new) in _files(delta).items():
-        found.files.append(_changed(path, old, new))
+        found.files.append(ChangedFile(path, review.kind_of(old, new)))
         link = _target(contents, project, path, new) if versions.is_link(new) else None
         if why := review.reason(path, link, _is_executable(new) and not _is_executable(old)):
             flags.append(Flag(path, why))
@@ -290,15 +290,11 @@ def describe(delta: Delta, contents: Contents, project: str) -> NetChanges:
             if steps := net(chain):
                 path, old, new = git_path(place, kind, name), steps[0][0], steps[-1][1]
                 is_part = kind in ("staged", "stash")
-                in_git[path] = ChangedFile(path, "modified") if is_part else _changed(path, old, new)
+                in_git[path] = ChangedFile(path, "modified" if is_part else review.kind_of(old, new))
                 if kind == "ref":
                     found.refs.append(ChangedRef(place, name, old, new))
     found.git = [in_git[path] for path in sorted(in_git)]
     return found
-
-
-def _changed(path: str, old: str, new: str) -> ChangedFile:
-    return ChangedFile(path, "deleted" if not new else "modified" if old else "added")
 
 
 def _is_executable(version: str) -> bool:

@@ -99,9 +99,8 @@ class FileUndo:
         ordered = [*added, *sorted(files.keys() - set(added))]
         for start in range(0, len(ordered), _BATCH):
             plans = {path: self._plan(path, files[path]) for path in ordered[start : start + _BATCH]}
-            self._writer.announce(
-                {k: (v.current, v.wanted) for k, v in plans.items() if v.current != v.wanted}
-            )
+            changes = {k: (v.current, v.wanted) for k, v in plans.items() if v.current != v.wanted}
+            self._writer.announce(changes)
             for path, plan in plans.items():
                 self._carry_out(path, files[path], plan)
             self._writer.withdraw()

@@ -20,9 +20,8 @@ from sbx.tree.git_values import BRANCHES, HEAD, GitError
 from sbx.tree.versions import ABSENT, HeldError
 from sbx.workspace.checkpoints import Checkpoint, SavedRepository, Store
 from sbx.workspace.journal import AS_COMMITTED, MADE, Contents, Journal, Log, Turn
-from sbx.workspace.undo import delta as deltas
 from sbx.workspace.undo import git
-from sbx.workspace.undo.delta import REPOSITORY, Delta, GitChains, rewind
+from sbx.workspace.undo.delta import REPOSITORY, Delta, GitChains, of_turns, rewind
 from sbx.workspace.undo.files import FileUndo, Undo
 from sbx.workspace.undo.inventory import Inventory, read_repository
 from sbx.workspace.writer import open_folder, open_repository, open_writer
@@ -62,11 +61,10 @@ def damage(project: str, then: Checkpoint, end: Checkpoint) -> list[str]:
         place = os.fsdecode(name)
         inside = f"{os.fsdecode(saved.git_dir)}/"
         objects = [path for path in differing if path.startswith(inside) and _OBJECT.search(path)]
+        is_spoilt = any(path in new or "/lfs/" in path for path in objects)
         if name not in end.repositories:
             found.add(os.path.join(place, ".git"))
-        elif any(path in new or "/lfs/" in path for path in objects) or (
-            objects and not _has_objects(project, place, saved)
-        ):
+        elif is_spoilt or (objects and not _has_objects(project, place, saved)):
             found.add(os.path.join(place, ".git/objects"))
     return sorted(path for path in found if found.isdisjoint(nofollow.parents(path)))
 
@@ -134,9 +132,8 @@ class Repair:
             return False
         try:
             repository.read()
-            return not repository.existing(_ids(saved)) and not any(
-                map(folder.stat, filter(_OBJECT.search, paths))
-            )
+            objects = filter(_OBJECT.search, paths)
+            return not (repository.existing(_ids(saved)) or any(map(folder.stat, objects)))
         except GitError:
             return False
 
@@ -240,10 +237,8 @@ def _used_elsewhere(project: str, place: str, since: float) -> set[str]:
         others = ["main-worktree", *(each for each in others if each != own)]
     found = set()
     for other in others:
-        said = repository.attempt(
-            "log", "-g", "--date=unix", "--format=%gd %gs", f"{other}/HEAD", "--"
-        ).stdout
-        for when, *names in _SWITCH.findall(os.fsdecode(said)):
+        done = repository.attempt("log", "-g", "--date=unix", "--format=%gd %gs", f"{other}/HEAD", "--")
+        for when, *names in _SWITCH.findall(os.fsdecode(done.stdout)):
             found |= {BRANCHES + name for name in names if int(when) >= int(since)}
     with contextlib.suppress(GitError):
         found.update(repository.read().elsewhere if others else ())
@@ -320,8 +315,8 @@ class History:
         taken = [number for number, each in self.infos.items() if each.before == "run" and each.time >= began]
         if taken:
             return max(taken), self._of_checkpoint(max(taken), None, Delta())
-        recent = {n: log for n, log in self.logs.items() if log.entries and log.entries[-1].time >= began}
-        return min(recent, default=None), deltas.of_turns(self.journal, list(recent.values()), recent, began)
+        recent = self._written_since(began)
+        return min(recent, default=None), of_turns(self.journal, list(recent.values()), recent, began)
 
     def latest(self) -> tuple[list[int], list[Delta]]:
         """The last one that changed something, and is neither an undo nor undone, if there is any."""
@@ -333,12 +328,12 @@ class History:
     def _of_turns(self, numbers: list[int], following: bool = True) -> Delta:
         starts = (entry.time for each in numbers for entry in self.logs[each].entries[:1])
         began = min(starts, default=math.inf)
-        logs = [
-            log
-            for number, log in self.logs.items()
-            if number in numbers or (following and log.entries and log.entries[-1].time >= began)
-        ]
-        return deltas.of_turns(self.journal, logs, numbers)
+        later = self._written_since(began) if following else {}
+        logs = [log for number, log in self.logs.items() if number in numbers or number in later]
+        return of_turns(self.journal, logs, numbers)
+
+    def _written_since(self, began: float) -> dict[int, Log]:
+        return {n: log for n, log in self.logs.items() if log.entries and log.entries[-1].time >= began}
 
     def _of_checkpoint(self, number: int, end: int | None, journaled: Delta) -> Delta:
         later = self._load(end) if end else None

@@ -172,10 +172,9 @@ class Inventory:
                     self._tracked.update((path, *nofollow.parents(path)))
 
     def _version(self, folder: Folder, path: str, any_size: bool) -> str:
-        if not (any_size or versions.in_git_dir(path)):
-            found = folder.stat(path)
-            if found and found.st_size > self._settings.checkpoint_file_size:
-                return "?it is larger than files.checkpoint_file_size"
+        found = None if any_size or versions.in_git_dir(path) else folder.stat(path)
+        if found and found.st_size > self._settings.checkpoint_file_size:
+            return "?it is larger than files.checkpoint_file_size"
         return folder.version(path)
 
     def _keep(self, folder: Folder, path: str, version: str, spare: int | None) -> str:
@@ -246,7 +245,6 @@ def _take(sandbox: SandboxRecord, store: Store, program: str) -> str:
 
 def running_since(project: str) -> list[float]:
     """When each program began that is running in a mount of the project."""
-    mounts = (each for each in sandboxes.scan()[0] if each.workspace == "mount" and each.project == project)
-    return [
-        each.started for mount in mounts if mount.created for each in user_programs(mount) if not each.exit
-    ]
+    made = (each for each in sandboxes.scan()[0] if each.created and each.project == project)
+    mounts = (each for each in made if each.workspace == "mount")
+    return [each.started for mount in mounts for each in user_programs(mount) if not each.exit]

@@ -64,10 +64,8 @@ def project_of(name: str | None) -> str:
     if name is not None:
         elsewhere = [each for each in sandboxes.stubs() if each.name == name and not sandboxes.lookup(name)]
         return (elsewhere[0] if len(elsewhere) == 1 else sandboxes.require(name)).project
-    root = sandboxes.project_root()
-    upwards = (
-        each for each in (Path.cwd(), *Path.cwd().parents) if root == Path.cwd() or each.is_relative_to(root)
-    )
+    root, here = sandboxes.project_root(), Path.cwd()
+    upwards = (each for each in (here, *here.parents) if root == here or each.is_relative_to(root))
     is_plain = not os.path.lexists(root / ".git") and not sandboxes.lookup(None)
     return str(next((each for each in upwards if is_plain and Store(str(each)).last_number()), root))
 
@@ -99,11 +97,10 @@ def list_all(name: str | None) -> list[TurnInfo]:
             if log := history.logs.get(number):
                 turn = log.turn
                 about = turn.time, turn.cause, turn.sandbox, turn.program, turn.prompt
-                found.append(TurnInfo(number, *about, files, undone, turn.undoes))
             else:
                 each = history.infos[number]
                 about = each.time, each.before, each.sandbox, each.program, 0
-                found.append(TurnInfo(number, *about, files, undone, []))
+            found.append(TurnInfo(number, *about, files, undone, log.turn.undoes if log else []))
     return found
 
 
@@ -152,11 +149,8 @@ def changes(
         else:
             part = history.one(_require(history, turn))
         [part] = _narrowed([part], paths)
-        scratch = history.journal.checkpoints.folder
-        yield (
-            _described(project, turn, [part], contents),
-            lambda: undo_delta.patch(part, contents, scratch),
-        )
+        patch = partial(undo_delta.patch, part, contents, history.journal.checkpoints.folder)
+        yield _described(project, turn, [part], contents), patch
 
 
 def _choose(history: History, to: int | None, turn: int | None) -> tuple[list[int], list[Delta]]:
