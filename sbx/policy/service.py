@@ -180,6 +180,9 @@ class Approvals:
         self.approved = {key: entry for key, entry in self.approved.items() if entry[1] > now}
         return approval in self.approved
 
+    def clear_approvals(self) -> None:
+        self.approved.clear()
+
     async def ask(
         self,
         kind: str,
@@ -260,7 +263,7 @@ class Approvals:
     def reconsider(self) -> None:
         """After a policy change, drop the held requests that a rule now decides, and outdated denials."""
         policy = self._current()
-        self.approved.clear()
+        self.clear_approvals()
         for entry in list(self.listed.values()):
             expected = "ask" if entry.item.state == "held" else "deny"
             if entry.request and policy.decide(entry.request).effect != expected:
@@ -269,7 +272,7 @@ class Approvals:
     def end(self) -> None:
         for entry in list(self.listed.values()):
             self._resolve(entry.item, False, "the sandbox was stopped or resumed meanwhile")
-        self.approved.clear()
+        self.clear_approvals()
 
 
 class PolicyService(Service):
