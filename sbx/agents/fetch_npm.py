@@ -26,14 +26,11 @@ def registry_for(package: str) -> str:
     return str(chosen or json.loads(DEFAULTS.read_bytes())["npm"][0]).rstrip("/")
 
 
-def _json(url: str) -> Any:
+def distribution(package: str, version: str) -> Any:
+    url = f"{registry_for(package)}/{package.replace('/', '%2f')}"
     accept = "application/vnd.npm.install-v1+json, application/json"
     with urlopen(Request(url, headers={"Accept": accept}), timeout=_TIMEOUT) as answer:
-        return json.load(answer)
-
-
-def distribution(package: str, version: str) -> Any:
-    versions = _json(f"{registry_for(package)}/{package.replace('/', '%2f')}")["versions"]
+        versions = json.load(answer)["versions"]
     if version not in versions:
         raise ValueError("the registry has no such version")
     return versions[version]["dist"]

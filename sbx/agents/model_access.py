@@ -196,10 +196,9 @@ class _Choice:
         if asked := _first_available(*(each for each in spec.secret if each in self._usual)):
             return self._with_key(asked, chosen=True)
         # The key that this shell holds for a gateway is the one that the agent would use on the host.
-        if for_gateway := _first_available(*filter(_is_for_gateway, self._usual)):
-            return self._with_key(for_gateway)
-        if bound := _first_available(*filter(self._is_bound_to_named_gateway, self._usual)):
-            return self._with_key(bound)
+        for is_for_gateway in (_is_for_gateway, self._is_bound_to_named_gateway):
+            if key := _first_available(*filter(is_for_gateway, self._usual)):
+                return self._with_key(key)
         held = [each.secret.name for each in grants.granted(self._sandbox)]
         kept = self._kept(held)
         if kept and not _first_available(kept):
@@ -248,11 +247,8 @@ class _Choice:
         return next(_named_gateways(self._usual[0], self._agent.keys[self._usual[0]], self.host), None)
 
     def _refuse_other_provider(self) -> None:
-        places = [
-            self.host.place(name)
-            for each in self._agent.keys.values()
-            for name in each.switched_on(self.host.variables)
-        ]
+        ways = self._agent.keys.values()
+        places = [self.host.place(name) for each in ways for name in each.switched_on(self.host.variables)]
         if not places and (named := self._named_gateway()):
             places = [named[0]]
         if places:

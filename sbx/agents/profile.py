@@ -292,12 +292,9 @@ class Profile(Section, kw_only=True):
     def home_files(self) -> list[str]:
         """Paths that show where in the home folder it keeps its settings and its login."""
         ways = [*self.keys.values(), *filter(None, [self.login])]
-        seeds = [
-            self.files,
-            *(each.files for each in ways),
-            *(each.gateway.files for each in ways if each.gateway),
-        ]
-        found = [*self.instructions, *(path for each in seeds for path in each)]
+        gateways = [each.gateway for each in ways if each.gateway]
+        found = [*self.instructions, *self.files, *(path for each in ways for path in each.files)]
+        found += [path for each in gateways for path in each.files]
         found += [self.mcp.file] if self.mcp else []
         found += [self.login.token_file] if self.login else []
         return found + ([f"{self.personal.folder}/*"] if self.personal else [])
@@ -348,9 +345,8 @@ def needless_requests() -> set[str]:
 def installable() -> dict[str, Profile]:
     """By the name of its layer: every agent, their adapters for editors, and the Dev Containers tool."""
     agents = {name: load(name) for name in sources()}
-    adapters = {
-        f"{name}-acp": each.acp.adapter for name, each in agents.items() if each.acp and each.acp.adapter
-    }
+    editors = {name: each.acp for name, each in agents.items() if each.acp}
+    adapters = {f"{name}-acp": each.adapter for name, each in editors.items() if each.adapter}
     return agents | adapters | {"devcontainer": devcontainer_tool()}
 
 

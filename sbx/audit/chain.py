@@ -241,13 +241,8 @@ def _count(counts: dict[FloodKey, Record], record: Record, limit: int) -> None:
     if key not in counts and len(counts) >= limit:
         key = overflow_key(key)
     if key not in counts:
-        counts[key] = {
-            "n": record["n"],
-            "time": record["time"],
-            "kind": key[0],
-            **flood_fields(key),
-            "count": 0,
-        }
+        first = {"n": record["n"], "time": record["time"], "kind": key[0]}
+        counts[key] = {**first, **flood_fields(key), "count": 0}
     entry = counts[key]
     entry["count"] += record.get("count", 1)
     entry["until"], entry["last"] = record["time"], record["n"]

@@ -222,9 +222,8 @@ class AuditLog:
         self._head.segment, self._head.size = self._head.n + 1, 0
         self._open_segment()
         self._store_head()
-        self._write(
-            "rotation", {"condensed": chain.summary_digest(self._folder) if renewed else recorded_digest}
-        )
+        digest = chain.summary_digest(self._folder) if renewed else recorded_digest
+        self._write("rotation", {"condensed": digest})
 
 
 def _bounded(record: Record) -> bytes:

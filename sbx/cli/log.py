@@ -51,10 +51,8 @@ def _value(value: Any) -> str:
 def _egress_text(record: "Record") -> str:
     from sbx.audit.reader import describe_request
 
-    words = [
-        f"{'audit' if record.get('audited') else record.get('decision'):5}",
-        describe_request(record),
-    ]
+    verdict = "audit" if record.get("audited") else record.get("decision")
+    words = [f"{verdict:5}", describe_request(record)]
     words += [f"secret={name}" for name in record.get("secrets", ())]
     words += [f"fetches={_value(place)}" for place in record.get("fetches", ())]
     if record.get("approval"):
@@ -163,13 +161,8 @@ def _verify(trail: "Trail", as_json: bool) -> None:
 
 
 def _trail_row(trail: "api.audit.TrailInfo") -> tuple[object, ...]:
-    return (
-        trail.id,
-        trail.name,
-        output.moment(trail.started),
-        "yes" if trail.removed else "no",
-        trail.project,
-    )
+    removed = "yes" if trail.removed else "no"
+    return trail.id, trail.name, output.moment(trail.started), removed, trail.project
 
 
 @app.command(epilog="Example: sbx log --denied --since 1h")
@@ -199,11 +192,12 @@ def log(
     The trail is kept after the sandbox is removed. Under each return to a snapshot, it lists the effects
     outside the sandbox that were not undone. For a program's output, see `sbx logs`.
     """
-    filtered = kind or since or host or denied or secret or follow or last is not None
-    if sum((verify, trails, unfinished)) > 1 or ((verify or trails or unfinished) and filtered):
+    filtered = kind or host or denied or secret or follow or last is not None
+    views = verify + trails + unfinished
+    if views > 1 or (views and (filtered or since)):
         raise UsageError("--verify, --list and --unfinished take no other filter", "sbx log --help")
     if summary:
-        if kind or host or denied or secret or follow or last is not None or verify or trails or unfinished:
+        if filtered or views:
             raise UsageError("--summary takes no filter but --since", "sbx log --help")
         lines = api.audit.summary(api.audit.find_trail(name), parse_since(since))
         if as_json:
@@ -211,9 +205,8 @@ def log(
         else:
             output.result("\n".join(lines) or "No activity was recorded.")
     elif trails:
-        output.listing(
-            api.audit.list_trails(), as_json, ("ID", "NAME", "STARTED", "REMOVED", "PROJECT"), _trail_row
-        )
+        headings = ("ID", "NAME", "STARTED", "REMOVED", "PROJECT")
+        output.listing(api.audit.list_trails(), as_json, headings, _trail_row)
     elif verify:
         _verify(api.audit.find_trail(name), as_json)
     elif unfinished:

@@ -11,7 +11,7 @@ import typer
 from sbx import api
 from sbx.base.errors import NotFoundError, UsageError
 from sbx.base.text import counted
-from sbx.base.values import Duration, Flag, parse_duration, show_duration
+from sbx.base.values import Flag, parse_duration, show_duration
 from sbx.cli import flags, log, output
 from sbx.cli.flags import Json, Name, Word
 from sbx.cli.work import show_patch
@@ -50,10 +50,6 @@ def _limits(deny: bool = False) -> flags.Fields:
     return flags.Fields(offered, partial(RuleSpec, host=""))
 
 
-def _seconds(lifetime: str | None) -> Duration | None:
-    return None if lifetime is None else parse_duration(lifetime)
-
-
 def _hosts(targets: list[str]) -> list[str]:
     """Also takes `network HOST,HOST`, as Docker Sandboxes spells it."""
     if targets == ["network"]:
@@ -71,6 +67,11 @@ def _report(added: "api.policy.AddedRules", lifetime: str | None = None) -> None
         output.notice(f"This opens {line}")
 
 
+def _add(name: str | None, targets: list[str], limits: RuleSpec, lifetime: str | None, **how: bool) -> None:
+    seconds = None if lifetime is None else parse_duration(lifetime)
+    _report(api.policy.add(name, _hosts(targets), limits, lifetime=seconds, **how), lifetime)
+
+
 @group.command(epilog="Example: sbx policy allow github.com/acme/shop --git-push 'agent/*'")
 def allow(
     targets: Targets,
@@ -84,15 +85,7 @@ def allow(
 
     --git-push also allows fetching the repository, and binds every other allow for it.
     """
-    added = api.policy.add(
-        name,
-        _hosts(targets),
-        limits,
-        lifetime=_seconds(lifetime),
-        everywhere=everywhere,
-        pull_requests=pull_requests,
-    )
-    _report(added, lifetime)
+    _add(name, targets, limits, lifetime, everywhere=everywhere, pull_requests=pull_requests)
 
 
 @group.command(epilog="Example: sbx policy deny api.example.com --path '/admin/**'")
@@ -104,9 +97,7 @@ def deny(
     name: Name = None,
 ) -> None:
     """Deny hosts or requests, whatever else allows them. Open connections are cut."""
-    seconds = _seconds(lifetime)
-    added = api.policy.add(name, _hosts(targets), limits, deny=True, lifetime=seconds, everywhere=everywhere)
-    _report(added, lifetime)
+    _add(name, targets, limits, lifetime, everywhere=everywhere, deny=True)
 
 
 @group.command("rm", epilog="Example: sbx policy rm api.example.com")
@@ -145,9 +136,8 @@ def learn(name: Name = None, as_json: Json = False) -> int:
     if as_json:
         output.as_json(found)
     else:
-        output.table(
-            ("CLIENT", "HOSTS"), [(client, ", ".join(hosts) or None) for client, hosts in found.items()]
-        )
+        rows = [(client, ", ".join(hosts) or None) for client, hosts in found.items()]
+        output.table(("CLIENT", "HOSTS"), rows)
     return int(not all(found.values()))
 
 

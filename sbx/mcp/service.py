@@ -333,7 +333,7 @@ class McpService(Service):
     async def objection(
         self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
     ) -> str | None:
-        answer = await self.context.service(PolicyService).ask("mcp", summary, action, always)
+        answer = await self.context.service(PolicyService).approvals.ask("mcp", summary, action, always)
         return None if answer.approved else answer.reason
 
     def approve_always(self, server: str, tool: str) -> None:

@@ -231,8 +231,7 @@ def _reachable_addresses(rules: Iterable[Rule]) -> list[Address]:
 
 def _edges(ranges: Sequence[names.Network]) -> Iterator[Address]:
     """The first address of each stretch in which no range starts or ends."""
-    for each in ranges:
-        yield each.network_address
+    yield from (each.network_address for each in ranges)
     for each in ranges:
         if (after := int(each.broadcast_address) + 1) < 1 << each.max_prefixlen:
             yield IPv4Address(after) if each.version == 4 else IPv6Address(after)
@@ -297,8 +296,11 @@ class _Comparison:
         self._addresses = _reachable_addresses([*policy.rules, *boundary.rules])
         self._any_name = _unnamed_host(boundary.rules)
 
+    def _rules_of(self, host: Host) -> list[Rule]:
+        return self._policy.rules_at(host, 0).of_host + self._boundary.rules_at(host, 0).of_host
+
     def at(self, host: Host) -> list[Excess]:
-        rules = [rule for each in (self._policy, self._boundary) for rule in each.rules_at(host, 0).of_host]
+        rules = self._rules_of(host)
         named = sorted({rule.port for rule in rules if rule.port} - set(WEB_PORTS))
         spare = next(port for port in itertools.count(1) if port not in (*named, *WEB_PORTS))
         has_own_80 = any(rule.port in WEB_PORTS for rule in rules)
@@ -344,23 +346,15 @@ class _Comparison:
         odd = [each.lower() for rule in rules if rule.effect != "allow" for each in rule.methods]
         limits = sorted({rule.max_request + 1 for rule in rules if rule.max_request is not None})
         api_less = Host(connection.host.removeprefix("api."))
-        pushes = [
-            r for p in (self._policy, self._boundary) for r in p.rules_at(api_less, 443).of_host if r.git_push
-        ]
+        pushes = [rule for rule in self._rules_of(api_less) if rule.git_push]
         paths, refs = _sample_paths([*rules, *pushes]), _sample_refs(rules)
         operations = _sample_operations(rules)
         extras = [("", False), ("?service=git-receive-pack", False), ("", True)]
         for (query, upgrade), size, content_type, method, path in itertools.product(
             extras, [0, 1, *limits], _sample_content_types(rules), dict.fromkeys([*methods, *odd]), paths
         ):
-            request = replace(
-                connection,
-                method=method,
-                target=path + query,
-                content_type=content_type,
-                size=size,
-                upgrade=upgrade,
-            )
+            body = {"content_type": content_type, "size": size}
+            request = replace(connection, method=method, target=path + query, upgrade=upgrade, **body)
             both = (self._policy.decide(request), self._boundary.decide(request))
             if both[0].needs_refs:
                 yield from (replace(request, refs=(ref,)) for ref in refs)

@@ -10,16 +10,8 @@ from sbx.base.text import one_line
 from sbx.base.values import Flag, Size
 from sbx.config.options import flags_of
 from sbx.http.names import Host, authority, split_authority
-from sbx.policy.rules import (
-    METHOD,
-    WEB_PORTS,
-    Effect,
-    Operation,
-    Rule,
-    checked_operation,
-    checked_program,
-    ref_glob,
-)
+from sbx.policy import rules
+from sbx.policy.rules import Effect, Operation, Rule, ref_glob
 
 READ_METHODS = ("GET", "HEAD", "OPTIONS")
 
@@ -87,8 +79,8 @@ class RequestSpec(msgspec.Struct):
             _request(method.upper() or ("POST" if self.graphql else ""), url, self.git_push),
             content_type=self.content_type,
             size=int(self.size or 0),
-            operations=tuple(Operation.named(checked_operation(each)) for each in self.graphql) or None,
-            programs=tuple((checked_program(each), True) for each in self.program),
+            operations=tuple(Operation.named(rules.checked_operation(each)) for each in self.graphql) or None,
+            programs=tuple((rules.checked_program(each), True) for each in self.program),
         )
 
 
@@ -96,7 +88,7 @@ REQUEST_FLAGS: dict[str, Flag] = flags_of(RequestSpec)
 
 
 def _request(method: str, url: str, refs: list[str]) -> Request:
-    if method and not METHOD.fullmatch(method):
+    if method and not rules.METHOD.fullmatch(method):
         raise UsageError(
             "expected a URL, or a method and a URL", "sbx policy check POST https://example.com/a"
         )
@@ -110,7 +102,7 @@ def _request(method: str, url: str, refs: list[str]) -> Request:
     place = rest.partition("?")[0].partition("/")[0]
     host, port = split_authority(place.rpartition("@")[2], 80 if scheme in ("http", "ws") else 443)
     target = quote(rest[len(place) :], safe="".join(map(chr, range(33, 127))), errors="replace")
-    if not (method or scheme or target or refs or port in WEB_PORTS):
+    if not (method or scheme or target or refs or port in rules.WEB_PORTS):
         return Request(host, port)
     target = target if target.startswith("/") else f"/{target}"
     tls = scheme not in ("http", "ws") and port != 80

@@ -18,18 +18,8 @@ from msgspec.structs import asdict, replace
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line, some
 from sbx.base.values import show_size
-from sbx.http.names import (
-    FAKE_IP_RANGE,
-    HOST_LOOPBACK,
-    Address,
-    BadNameError,
-    Host,
-    authority,
-    canonical_host,
-    classify_address,
-    effective_address,
-    split_authority,
-)
+from sbx.http import names
+from sbx.http.names import Address, Host, authority, canonical_host
 from sbx.http.urlpaths import PathReadings, read_path
 from sbx.policy import matching, presets
 from sbx.policy.decision import READ_METHODS, Decision, Mode, Request
@@ -88,7 +78,7 @@ def _origin(path: str) -> Request | None:
     name, _, rest = re.sub("!([a-z])", lambda letter: letter[1].upper(), found["module"]).partition("/")
     try:
         return Request(canonical_host(name), 443, "GET", f"/{rest}?go-get=1")
-    except BadNameError:
+    except names.BadNameError:
         return None
 
 
@@ -105,7 +95,7 @@ class Policy(msgspec.Struct, dict=True, eq=False):
 
     def __post_init__(self) -> None:
         self.expires = min((rule.expires for rule in self.rules if rule.expires), default=math.inf)
-        self._index = RuleIndex(self.rules)
+        self.rules_at = RuleIndex(self.rules).host_rules
         self._limits_pushes = any(rule.git_push for rule in self.rules)
         self._cached_decide = functools.lru_cache(maxsize=1024)(self._decide)
 
@@ -132,20 +122,13 @@ class Policy(msgspec.Struct, dict=True, eq=False):
     def decide(self, request: Request, extra: Rule | None = None) -> Decision:
         """`extra` is a rule for this request only, with the same precedence as any other allow rule."""
         # The guest controls the size of a request, so only short ones are cached.
-        if (
-            extra
-            or request.refs
-            or request.operations
-            or len(request.target) + len(request.content_type) + len(request.method) > 500
-        ):
+        length = len(request.target) + len(request.content_type) + len(request.method)
+        if extra or request.refs or request.operations or length > 500:
             return self._decide(request, extra)
         return self._cached_decide(request)
 
-    def rules_at(self, host: Host, port: int) -> HostRules:
-        return self._index.host_rules(host, port)
-
     def _rules_for(self, host: Host, request: Request) -> HostRules:
-        found = self._index.host_rules(host, request.port)
+        found = self.rules_at(host, request.port)
         return found.for_programs(request.programs) if found.programs else found
 
     def _decide(self, request: Request, extra: Rule | None = None) -> Decision:
@@ -241,12 +224,11 @@ class Policy(msgspec.Struct, dict=True, eq=False):
 
     def _may_move_refs(self, request: Request, operation: GitOperation | None) -> bool:
         """Whether this write could bypass a limit on pushes, for example through a git host's API."""
-        if request.method in ("", *READ_METHODS) or (operation and operation.step != "lfs"):
-            return False
-        if not self._limits_pushes:
+        only_reads = request.method in ("", *READ_METHODS)
+        if only_reads or (operation and operation.step != "lfs") or not self._limits_pushes:
             return False
         hosts = {request.host, Host(request.host.removeprefix("api."))}
-        return any(self._index.host_rules(each, 443).limits_pushes for each in hosts)
+        return any(self.rules_at(each, 443).limits_pushes for each in hosts)
 
     def _connection(self, request: Request, host_rules: HostRules, extra: Rule | None) -> Decision:
         opening = host_rules.opening or extra
@@ -290,9 +272,8 @@ class Policy(msgspec.Struct, dict=True, eq=False):
             matched = matching.rules_for_ref(limits, ref)
             within = not bound or any(rule.effect != "deny" for rule in matched)
             matched += [rule for rule in general if within or rule.effect == "deny"]
-            verdicts.append(
-                self._combine(replace(request, refs=(ref,)), host_rules, matched, operation, strict=bound)
-            )
+            one_ref = replace(request, refs=(ref,))
+            verdicts.append(self._combine(one_ref, host_rules, matched, operation, strict=bound))
         worst = _worst(verdicts)
         refused = tuple(ref for ref, each in zip(refs, verdicts, strict=True) if each.effect == "deny")
         if worst.remedy:
@@ -332,7 +313,7 @@ class Policy(msgspec.Struct, dict=True, eq=False):
                 limit = f"the limit of {show_size(rule.max_request)} in {_cite(rule)}"
                 broken = f"the body of {request} is over {limit}"
                 if not rule.audit_only:
-                    return Decision(request, "deny", broken, self._removal(rule), rule)
+                    return Decision(request, "deny", broken, self.removal(rule), rule)
             if not rule.audit_only:
                 max_request = _min_limit(max_request, rule.max_request)
                 max_response = _min_limit(max_response, rule.max_response)
@@ -374,9 +355,9 @@ class Policy(msgspec.Struct, dict=True, eq=False):
     def _denied_by(self, request: Request, rule: Rule) -> Decision:
         what = _describe(request) if rule.selective else authority(request.host, request.port)
         reason = f'{what} is denied for sandbox "{self.name}" by {_cite(rule)}'
-        return Decision(request, "deny", reason, self._removal(rule), rule)
+        return Decision(request, "deny", reason, self.removal(rule), rule)
 
-    def _removal(self, rule: Rule) -> str:
+    def removal(self, rule: Rule) -> str:
         if rule.source == "global":
             return f"sbx policy rm --global {rule.id}"
         if rule.source == "project":
@@ -389,20 +370,20 @@ class Policy(msgspec.Struct, dict=True, eq=False):
         """Check the address that an allowed name resolved to. The caller must connect to this address."""
         if decision.effect == "deny":
             return decision
-        request, real = decision.request, effective_address(address)
+        request, real = decision.request, names.effective_address(address)
         at_address = self._rules_for(canonical_host(str(real)), request)
         ranges = [rule for rule in at_address.unconditional if rule.host != "**" and not rule.audit_only]
         for rule in ranges:
             if rule.effect == "deny":
                 return self._denied_by(request, rule)
-        kind = classify_address(real, own)
+        kind = names.classify_address(real, own)
         named = decision.private or any(rule.effect == "allow" and rule.opens for rule in ranges)
         if kind == "public" or (kind == "private" and named):
             return decision
         place = f"{authority(request.host, request.port)} leads to {real}"
-        if not request.host.address and real in FAKE_IP_RANGE:
+        if not request.host.address and real in names.FAKE_IP_RANGE:
             reason = f"{place}, which looks made up by a VPN such as Clash or sing-box"
-            return Decision(request, "deny", reason, f"sbx config set network.fake_ip_ranges {FAKE_IP_RANGE}")
+            return decision.refused(reason, f"sbx config set network.fake_ip_ranges {names.FAKE_IP_RANGE}")
         if kind == "private":
             remedy = matching.narrowest(Request(request.host, request.port))
             if decision.rule and decision.rule.selective:
@@ -411,7 +392,7 @@ class Policy(msgspec.Struct, dict=True, eq=False):
             hint = self.command(f"policy {remedy}")
             return Decision(request, "deny", f"{place}, a private address", hint, remedy=remedy)
         if kind in ("loopback", "own"):
-            there = authority(HOST_LOOPBACK, request.port)
+            there = authority(names.HOST_LOOPBACK, request.port)
             hint = f"use {there} for a service on the host, after `{self.command(f'policy allow {there}')}`"
             return Decision(request, "deny", f"{place}, which is the host itself", hint)
         reason = f"{place}, a {kind} address, which no rule can allow"
@@ -467,7 +448,7 @@ class Redirects:
         origin = f"{'https' if request.tls else 'http'}://{authority(request.host, request.port)}"
         try:
             url = urlsplit(urljoin(origin + request.target, location))
-            host, port = split_authority(url.netloc, 443 if url.scheme == "https" else 80)
+            host, port = names.split_authority(url.netloc, 443 if url.scheme == "https" else 80)
         except (ValueError, SbxError):
             return
         if url.scheme not in ("http", "https") or host.address or host.endswith(".sbx.internal"):

@@ -61,16 +61,14 @@ class HostRules:
         self.programs = sorted({program for rule in of_host for program in rule.programs})
         self._by_programs: dict[Programs, HostRules] = {}
         named = {rule.host for rule in of_host if rule.port == port and rule.effect != "deny"}
-        # `deny example.com` also blocks its other ports, except those allowed as `example.com:PORT`.
-        rules = [
-            rule
-            for rule in of_host
-            if rule.port in (port, ANY_PORT)
-            or (
-                rule.port is None
-                and (port in WEB_PORTS or (rule.effect == "deny" and rule.host not in named))
-            )
-        ]
+
+        def holds_here(rule: Rule) -> bool:
+            if rule.port is not None:
+                return rule.port in (port, ANY_PORT)
+            # `deny example.com` also blocks its other ports, except those allowed as `example.com:PORT`.
+            return port in WEB_PORTS or (rule.effect == "deny" and rule.host not in named)
+
+        rules = list(filter(holds_here, of_host))
         self.unconditional = [rule for rule in rules if not rule.selective]
         self.opening = next((rule for rule in rules if rule.opens), None)
         self.audit_only_allow = next(
@@ -203,11 +201,8 @@ def _general(request: Request, host_rules: HostRules, path: PathReadings | None)
 
 def _of_repository(host_rules: HostRules, operation: GitOperation) -> list[Rule]:
     key = PathReadings(operation.repository, operation.repository, operation.repository)
-    return [
-        rule
-        for rule in host_rules.by_repository.lookup(operation.repository)
-        if not rule.paths or any(compiled(glob).always_matches(key) for glob in rule.paths)
-    ]
+    found = host_rules.by_repository.lookup(operation.repository)
+    return [r for r in found if not r.paths or any(compiled(glob).always_matches(key) for glob in r.paths)]
 
 
 def rules_for(

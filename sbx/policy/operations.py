@@ -30,16 +30,7 @@ from sbx.policy.decision import Decision, RefUpdate, Request, RequestSpec
 from sbx.policy.engine import Policy
 from sbx.policy.matching import generalise, narrowest
 from sbx.policy.package_hosts import effective
-from sbx.policy.rules import (
-    WEB_PORTS,
-    Operation,
-    Rule,
-    RuleSpec,
-    git_operation,
-    make_rule,
-    parse_target,
-    split_hosts,
-)
+from sbx.policy.rules import Operation, Rule, RuleSpec, git_operation, make_rule, parse_target, split_hosts
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
@@ -160,7 +151,7 @@ def _connections(added: list[Rule]) -> Iterator[tuple[Rule, Request]]:
     for rule in added:
         if rule.opens and "*" not in rule.host and "/" not in rule.host:
             programs = tuple((each, True) for each in rule.programs)
-            yield rule, Request(canonical_host(rule.host), rule.port or WEB_PORTS[1], programs=programs)
+            yield rule, Request(canonical_host(rule.host), rule.port or 443, programs=programs)
 
 
 def _check_tunnels(sandbox: SandboxRecord, added: list[Rule]) -> None:
@@ -202,7 +193,7 @@ def remove(name: str | None, targets: Sequence[str], *, everywhere: bool = False
     removed: dict[str, Rule] = {}
     for word in split_hosts(list(targets)):
         if not (found := _named(word, own)):
-            raise _not_removable(word, _named(word, effective(sandbox).rules) if sandbox else [])
+            raise _not_removable(word, effective(sandbox) if sandbox else Policy())
         removed |= {rule.id: rule for rule in found}
     with _changing(sandbox) as stored:
         stored.rules = [rule for rule in stored.rules if rule.id not in removed]
@@ -222,16 +213,13 @@ def _named(word: str, among: Sequence[Rule]) -> list[Rule]:
     ]
 
 
-def _not_removable(word: str, elsewhere: list[Rule]) -> SbxError:
-    if not elsewhere:
+def _not_removable(word: str, policy: Policy) -> SbxError:
+    rule = next(iter(_named(word, policy.rules)), None)
+    if rule is None:
         return NotFoundError(f"there is no rule {word!r}", "`sbx policy ls` lists the rules and their ids")
-    rule = elsewhere[0]
-    hints = {
-        "global": f"sbx policy rm --global {rule.id}",
-        "project": "change it in sbx.toml, then `sbx trust`",
-    }
     overrule = f"`sbx policy deny {rule.target}` overrules it"
-    return SbxError(f"the rule `{rule}` comes from {rule.source}", hints.get(rule.source, overrule))
+    hint = policy.removal(rule) if rule.source in ("global", "project") else overrule
+    return SbxError(f"the rule `{rule}` comes from {rule.source}", hint)
 
 
 def preset_names() -> list[str]:
@@ -281,14 +269,10 @@ def prove(name: str | None, boundary: Path) -> list[Counterexample]:
     policy = effective(sandbox)
     within = Policy(presets.rules_in(boundary, package_hosts.known_registries(sandbox)))
     moments = sorted({rule.expires for rule in policy.rules if rule.expires})
-    found = {
-        (each.request.host, each.writes): Counterexample(
-            str(each), str(each.request.host), each.writes, each.rule
-        )
-        for then in (*map(policy.at, reversed(moments)), policy)
-        for each in excess(then, within)
-    }
-    return sorted(found.values(), key=lambda each: (not each.writes, each.host))
+    policies = [*map(policy.at, reversed(moments)), policy]
+    last = {(each.request.host, each.writes): each for then in policies for each in excess(then, within)}
+    found = [Counterexample(str(each), str(host), each.writes, each.rule) for (host, _), each in last.items()]
+    return sorted(found, key=lambda each: (not each.writes, each.host))
 
 
 @forwarded("policy.check")
@@ -450,15 +434,11 @@ def _node_id(host: str, port: int, path: str, owner: str, name: str) -> str:
 
     from sbx.http.transports import Transport
 
-    usable = [
-        each
-        for each in secret_store.stored().values()
-        if each.binding.covers(host, port) and each.binding.git_user
-    ]
-    if not usable:
+    usable = (each for each in secret_store.stored().values() if each.binding.covers(host, port))
+    secret = next((each for each in usable if each.binding.git_user), None)
+    if secret is None:
         flags = "github" if host == "api.github.com" else f"NAME --host {host} --git-user x-access-token"
         raise SbxError(f"looking up {owner}/{name} needs a secret for {host}", f"sbx secret set {flags}")
-    secret = usable[0]
     try:
         with httpx2.Client(transport=Transport(load_settings().network), timeout=30) as http:
             answer = http.post(
@@ -485,11 +465,8 @@ def describe_openings(before: Policy, after: Policy, secrets: Sequence[Secret]) 
     """Writes come first. Empty if nothing is opened."""
     from sbx.policy.containment import TooComplexError, excess
 
-    bound = [
-        Host(each.rpartition(":")[0].replace("**", "*").replace("*", "any"))
-        for s in secrets
-        for each in s.binding.hosts
-    ]
+    patterns = [each.rpartition(":")[0] for secret in secrets for each in secret.binding.hosts]
+    bound = [Host(each.replace("**", "*").replace("*", "any")) for each in patterns]
     try:
         found = list(excess(after, before, bound))
     except TooComplexError as error:
@@ -503,10 +480,9 @@ def describe_openings(before: Policy, after: Policy, secrets: Sequence[Secret]) 
     lines = [f"WRITES to {place}, such as {writes[place]}" for place in places[:_MOST_WRITES]]
     if more := places[_MOST_WRITES:]:
         lines.append(f"WRITES to {some(more)}")
+    reached = {(each.request.host, each.request.port) for each in found}
     for secret in secrets:
-        at = {
-            each.request.host for each in found if secret.binding.covers(each.request.host, each.request.port)
-        }
+        at = {host for host, port in reached if secret.binding.covers(host, port)}
         if at:
             lines.append(f'requests with your SECRET "{secret.name}", to {some(sorted(at))}')
     if places := sorted(reads.keys() - writes.keys()):
@@ -561,13 +537,11 @@ def _wanted(policy: Policy, request: Request, was_denied: bool, denied_only: boo
             return None
     path = read_path(request.path)
     rule = narrowest(request, git_operation(request.method, path.bare, request.target) if path else None)
-    rule = replace(
-        rule,
-        private=bool(by and by.private),
-        tunnel=decision.mode == "tunnel",
-        programs=by.programs if by else (),
-    )
-    return None if by and replace(by, expires=None, source=rule.source) == rule else rule
+    rule = replace(rule, tunnel=decision.mode == "tunnel")
+    if by is None:
+        return rule
+    rule = replace(rule, private=by.private, programs=by.programs)
+    return None if replace(by, expires=None, source=rule.source) == rule else rule
 
 
 def narrowest_rules(

@@ -13,6 +13,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -154,9 +155,8 @@ def read_go(listing: str, answers: ClientSettings) -> None:
     proxies = [each for each in re.split("[,|]", settings.get("GOPROXY", "")) if "." in each or ":" in each]
     answers.go_proxy = _urls(each if "://" in each else f"https://{each}" for each in proxies)
     if (words := settings.get("GOSUMDB", "").split()) and words[0] != "off":
-        answers.go_sumdb = without_credentials(
-            words[1] if words[1:] else f"https://{words[0].partition('+')[0]}"
-        )
+        url = words[1] if words[1:] else f"https://{words[0].partition('+')[0]}"
+        answers.go_sumdb = without_credentials(url)
 
 
 def read_cargo(home: Path, answers: ClientSettings) -> None:
@@ -213,8 +213,6 @@ def ask_clients(untrusted: Sequence[Path], apt_mirrors: Callable[[], Sequence[st
 
 
 def _ask_uncached(runner: _ClientRunner, apt_mirrors: Callable[[], Sequence[str]]) -> ClientSettings:
-    from concurrent.futures import ThreadPoolExecutor
-
     answers = ClientSettings()
     with ThreadPoolExecutor() as pool:
         pip = pool.submit(runner.ask, ("pip3", "pip", "own pip"), "config", "list")

@@ -193,9 +193,8 @@ def _own_rules(preset: Preset, path: Path, registries: Registries) -> list[Rule]
     if preset.discover:
         rules += registries.rules(source)
     learned = learned_hosts() if preset.clients else {}
-    targets = dict.fromkeys(
-        each for name in preset.clients if name in learned for each in learned[name].targets
-    )
+    found = [learned[name] for name in preset.clients if name in learned]
+    targets = dict.fromkeys(target for each in found for target in each.targets)
     return rules + [make_rule(RuleSpec(host=each, registry=True), source=source) for each in targets]
 
 

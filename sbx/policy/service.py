@@ -191,6 +191,7 @@ class Approvals:
         always: Callable[[], None] | None,
         about: Decision | None = None,
     ) -> Answer:
+        """Hold an action for the user's answer. Judge it again afterwards: rules may have changed."""
         digest, summary = _digest_of(kind, action), one_line(summary, 600)
         approval = self.approval_for(digest)
         if self.is_approved(approval):
@@ -287,7 +288,7 @@ class PolicyService(Service):
         self._bound = False
         self._watchers: set[Callable[[], None]] = set()
         self._redirects = Redirects()
-        self._approvals = Approvals(context, lambda: self.current)
+        self.approvals = Approvals(context, lambda: self.current)
         self._totals = dict.fromkeys(("allowed", "denied", "sent", "received"), 0)
         self._own: frozenset[Address] = frozenset()
         self._checked: set[object] = set()
@@ -359,7 +360,7 @@ class PolicyService(Service):
 
     async def release(self) -> None:
         self._bound, self._checked = False, set()
-        self._approvals.end()
+        self.approvals.end()
         self._redirects = Redirects()
 
     async def flush(self, at_rest: bool = False) -> None:
@@ -368,7 +369,7 @@ class PolicyService(Service):
             self.context.audit.flush()
 
     def busy(self) -> bool:
-        return bool(self._approvals.held)
+        return bool(self.approvals.held)
 
     def _load(self) -> None:
         # Not in a thread, so that no sensitive mark or approval can come between loading and applying.
@@ -382,7 +383,7 @@ class PolicyService(Service):
         if {rule for rule in self._policy.rules if rule.registry} - set(policy.rules):
             self._redirects = Redirects()
         self._policy, self._checked = policy, set()
-        self._approvals.reconsider()
+        self.approvals.reconsider()
         # Later, so that a watcher never runs in the middle of its own call to this service.
         asyncio.get_running_loop().call_soon(self._notify_watchers)
         # The policy applies even if this fails: no request is sent while the audit trail is unwritable.
@@ -446,9 +447,9 @@ class PolicyService(Service):
             return Decision(request, "deny", reason, self._policy.command("policy ls"))
         decision = self.current.decide(request, self._redirects.allowance(request, time.monotonic()))
         # A denial that the user approved comes back as a question, which `approve` answers at once.
-        if decision.remedy and request.size == 0 and self._approvals.approved:
-            approval = self._approvals.approval_for(_digest_of("egress", _action_of(request, "")))
-            if self._approvals.is_approved(approval):
+        if decision.remedy and request.size == 0 and self.approvals.approved:
+            approval = self.approvals.approval_for(_digest_of("egress", _action_of(request, "")))
+            if self.approvals.is_approved(approval):
                 return replace(decision, effect="ask")
         return decision
 
@@ -484,12 +485,6 @@ class PolicyService(Service):
     def redirected(self, decision: Decision, location: str) -> None:
         self._redirects.offer(decision, location, time.monotonic())
 
-    async def ask(
-        self, kind: str, summary: str, action: dict[str, Any], always: Callable[[], None] | None = None
-    ) -> Answer:
-        """Hold an action for the user's answer. Judge it again afterwards: rules may have changed."""
-        return await self._approvals.ask(kind, summary, action, always)
-
     async def approve(self, decision: Decision, body_digest: str = "") -> Decision:
         if decision.effect != "ask":
             return decision
@@ -500,7 +495,7 @@ class PolicyService(Service):
         summary += f" (body {body_digest[:12]})" if request.size != 0 else ""
         action = _action_of(request, body_digest if request.size != 0 else "")
         always = functools.partial(self._stop_asking, decision) if decision.rule else None
-        answer = await self._approvals.ask("egress", summary, action, always, decision)
+        answer = await self.approvals.ask("egress", summary, action, always, decision)
         if answer.reason == _RULES_CHANGED:
             return await self.approve(self.decide(request), body_digest)
         if not answer.approved:
@@ -534,7 +529,7 @@ class PolicyService(Service):
         else:
             self._totals["denied"] += 1
             if not decision.approval:
-                self._approvals.denied(decision)
+                self.approvals.denied(decision)
         return self.context.audit.append("egress", _decision_record(decision) | extra)
 
     def finished(self, number: int, decision: Decision, **outcome: Any) -> None:
@@ -554,12 +549,12 @@ class PolicyService(Service):
     @answers(policy_status)
     def status(self) -> PolicyStatus:
         revision = self.current.revision  # first, since a rule that expires can change the items
-        items = [each.item for each in self._approvals.listed.values()]
+        items = [each.item for each in self.approvals.listed.values()]
         return PolicyStatus(revision, self._problem, dict(self._totals), items)
 
     @answers(answer_approval)
     def answer(self, item_id: str, how: How) -> bool:
-        if (entry := self._approvals.listed.get(item_id)) is None:
+        if (entry := self.approvals.listed.get(item_id)) is None:
             raise NotFoundError(
                 f"no request has the id {item_id!r} any more", "`sbx approve` lists the requests"
             )
@@ -567,7 +562,7 @@ class PolicyService(Service):
         if how == "once" and not item.digest:
             raise _not_once(item, self.current)
         if how != "always":
-            return self._approvals.answer(item, how)
+            return self.approvals.answer(item, how)
         if entry.always:
             entry.always()
         elif item.remedy:
@@ -575,7 +570,7 @@ class PolicyService(Service):
         else:
             hint = item.hint or f"sbx approve {item.id} --once"
             raise SbxError(f"no rule can be added for this: {item.reason or item.summary}", hint)
-        was_waiting = self._approvals.answer(item, how)
+        was_waiting = self.approvals.answer(item, how)
         self._load()
         return was_waiting
 

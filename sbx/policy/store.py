@@ -174,16 +174,11 @@ def recorded(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
         added = [rule for rule in stored.rules if rule not in old]
         kept = {rule.id for rule in added}
         removed = [rule for rule in before if rule not in new and rule.id not in kept]
-        changes: list[dict[str, Any]] = [
-            {
-                "event": event,
-                "rules": list(map(str, which)),
-                "expires": which[0].expires,
-                "source": which[0].source,
-            }
-            for event, which in (("removed", removed), ("added", added))
-            if which
-        ]
+        changes: list[dict[str, Any]] = []
+        for event, which in (("removed", removed), ("added", added)):
+            if which:
+                about = {"expires": which[0].expires, "source": which[0].source}
+                changes.append({"event": event, "rules": list(map(str, which)), **about})
         if stored.presets != chosen:
             changes.append({"event": "preset", "presets": stored.presets})
         only_denies = stored.presets == chosen and not removed and all(r.effect == "deny" for r in added)

@@ -100,7 +100,7 @@ class RemoteClientService(Service):
     @answers(ask_approval)
     async def ask(self, summary: str, action: dict[str, Any], may_be_always: bool) -> tuple[str | None, bool]:
         always = asyncio.Event()
-        answer = await self.context.service(PolicyService).ask(
+        answer = await self.context.service(PolicyService).approvals.ask(
             "mcp", summary, action, always.set if may_be_always else None
         )
         return None if answer.approved else answer.reason, always.is_set()
