@@ -36,12 +36,12 @@ from sbx.secrets.scrub import Scrubber
 from sbx.tree import nofollow, versions
 from sbx.vm.host import free_space
 from sbx.vm.service import Context, Service
-from sbx.workspace.record import Finding, JailGuardState, Workspace
+from sbx.workspace.mount.service import GuardService
+from sbx.workspace.record import JailGuardState, Workspace
 from sbx.workspace.sync.service import SyncService
 
 if TYPE_CHECKING:
     from sbx.mcp.gateway import Gateway
-    from sbx.workspace.mount.guard import ShareGuard
 
 SHIM = "/usr/local/bin/sbx-mcp"
 _COPY = "copy-for-servers"
@@ -381,15 +381,13 @@ class McpService(Service):
                     self._scrubbed.add(version)
 
 
-class JailGuardService(Service):
+class JailGuardService(GuardService):
     """A jailed server that writes to a synced project bypasses the sync's rules, so it needs a mount's guard.
 
     The guard cannot tell the user's new git settings from planted ones, so one that only reads gets none.
     """
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._guard: ShareGuard | None = None
+    FAILURE = "the project can no longer be guarded from its MCP servers"
 
     def _is_needed(self) -> bool:
         sandbox = self.context.sandbox
@@ -409,30 +407,13 @@ class JailGuardService(Service):
             return
         from sbx.workspace.mount.guard import ShareGuard
 
-        context, later = self.context, asyncio.get_running_loop().call_soon_threadsafe
+        context, loop = self.context, asyncio.get_running_loop()
         as_mounted = replace(context.sandbox, workspace="mount", mounts=[])
-        guard = self._guard = ShareGuard(as_mounted, context.settings.files, for_jails=True)
-        guard.on_finding = lambda finding: later(self._found, finding)
-        guard.on_masks = lambda: later(context.emit, "covers-changed")
-        guard.on_failure = lambda: later(self._failed)
+        guard = ShareGuard(as_mounted, context.settings.files, for_jails=True)
+        self._attach(guard, loop)
+        guard.on_masks = lambda: loop.call_soon_threadsafe(context.emit, "covers-changed")
         try:
             await asyncio.to_thread(guard.start)
         except Exception:
             self._failed()
             raise
-
-    def _failed(self) -> None:
-        self.context.emit("fatal", message="the project can no longer be guarded from its MCP servers")
-
-    def _found(self, finding: Finding) -> None:
-        self.context.notice(str(finding))
-        self.context.audit.record("disarmed", path=finding.path, what=finding.what)
-
-    async def flush(self, at_rest: bool = False) -> None:
-        if self._guard:
-            await asyncio.to_thread(self._guard.flush)
-
-    async def stopped(self) -> None:
-        guard, self._guard = self._guard, None
-        if guard:
-            await asyncio.to_thread(guard.close)

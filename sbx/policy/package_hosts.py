@@ -40,12 +40,6 @@ if TYPE_CHECKING:
     from sbx.policy.package_clients import ClientSettings
 
 
-def _writable_by_guests(everyone: list[SandboxRecord]) -> list[Path]:
-    folders = [each.project for each in everyone if each.is_live]
-    folders += [mount.host for each in everyone for mount in each.mounts if not mount.read_only]
-    return [Path(folder) for folder in folders]
-
-
 def _image_defaults(sandbox: SandboxRecord) -> dict[str, list[str]]:
     """Before the sandbox exists, those of the default image, if that is built."""
     image = images.of(sandbox) if (sandbox.folder / "image").exists() else images.default_image()
@@ -58,7 +52,8 @@ def _image_defaults(sandbox: SandboxRecord) -> dict[str, list[str]]:
 def of_host(*untrusted: Path) -> "ClientSettings":
     from sbx.policy import package_clients
 
-    return package_clients.ask_clients([*untrusted, *_writable_by_guests(store.sandboxes())], mirror.find)
+    writable = [folder for each in store.sandboxes() for folder in each.writable]
+    return package_clients.ask_clients([*untrusted, *writable], mirror.find)
 
 
 def _suite(sandbox: SandboxRecord) -> str:
@@ -70,7 +65,7 @@ def find(sandbox: SandboxRecord) -> Registries:
     from sbx.policy import package_clients
 
     defaults, before = _image_defaults(sandbox), Registries.of(sandbox)
-    chosen = package_clients.choose(of_host(*_writable_by_guests([sandbox])), defaults, _suite(sandbox))
+    chosen = package_clients.choose(of_host(*sandbox.writable), defaults, _suite(sandbox))
     return package_clients.reset_stale_files(before, chosen, defaults)
 
 

@@ -8,7 +8,6 @@ import contextlib
 import logging
 import math
 import os
-import resource
 import socket
 import sys
 import time
@@ -34,7 +33,7 @@ from sbx.remote.host import send_rules
 from sbx.sandbox import client, store, wire
 from sbx.sandbox.client import P, SupervisorCall, T
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.server import ControlCaller, ControlServer, answers
+from sbx.sandbox.server import ControlCaller, ControlServer, answers, set_up_process
 from sbx.secrets import grants
 from sbx.secrets.bindings import Loan, Terms
 from sbx.secrets.vault import Vault
@@ -352,19 +351,14 @@ class Link(ControlServer):
 
 
 def main(stub_id: str, lock: str, listener: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
-    for handle in (lock, listener):
-        os.set_inheritable(int(handle), False)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold secrets
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 8192), most_files))
+    control = set_up_process(lock, listener, most_files=8192)
     # Nobody is there to answer ssh's questions.
     os.environ["SSH_ASKPASS_REQUIRE"] = "never"
     stub = store.by_id(stub_id)
 
     async def serve() -> None:
         with AuditLog(stub.id, stub.name) as audit:
-            await Link(stub, audit).serve(socket.socket(fileno=int(listener)))
+            await Link(stub, audit).serve(control)
         os._exit(0)  # threads may be waiting for a host that is gone
 
     asyncio.run(serve())

@@ -112,6 +112,12 @@ class SandboxRecord(Document, kw_only=True):
         return self.workspace in ("mount", "sync")
 
     @property
+    def writable(self) -> list[Path]:
+        """The mounts and the project, as far as the guest can change them on the host."""
+        mounts = [Path(each.host) for each in self.mounts if not each.read_only]
+        return [*mounts, Path(self.project)] if self.is_live else mounts
+
+    @property
     def shares_folders(self) -> bool:
         return self.workspace == "mount" or bool(self.mounts)
 

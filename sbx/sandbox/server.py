@@ -6,6 +6,7 @@ import functools
 import inspect
 import logging
 import os
+import resource
 import socket
 import struct
 from collections.abc import Callable
@@ -135,6 +136,17 @@ class ControlServer:
         log.error("a request failed", exc_info=error)
         hint = f"this is a bug in sbx; please report it with {client.log_path(self.sandbox)}"
         return SbxError(f"unexpected {type(error).__name__}: {error}", hint)
+
+
+def set_up_process(lock: str, listener: str, most_files: int) -> socket.socket:
+    """The first step of a process that `client.warm_up` has started. Returns the listening socket."""
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    for handle in (lock, listener):
+        os.set_inheritable(int(handle), False)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold secrets
+    _, allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(allowed, most_files), allowed))
+    return socket.socket(fileno=int(listener))
 
 
 def _is_another_user(peer: socket.socket) -> bool:

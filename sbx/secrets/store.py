@@ -263,10 +263,7 @@ def read(secret: Secret) -> str:
 
 def trusted_path() -> str:
     """PATH without the folders that some guest can write to."""
-    known = sandboxes.sandboxes()
-    shared = [Path(each.project) for each in known if each.is_live]
-    shared += [Path(mount.host) for each in known for mount in each.mounts if not mount.read_only]
-    return process.clean_path(shared)
+    return process.clean_path([folder for each in sandboxes.sandboxes() for folder in each.writable])
 
 
 def ask_aws(profile: str, wanted: Literal["credentials", "region"]) -> str:

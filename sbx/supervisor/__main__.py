@@ -4,7 +4,6 @@ import asyncio
 import fcntl
 import logging
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -18,6 +17,7 @@ from sbx.base.process import Process
 from sbx.config.settings import Settings, load_settings
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.server import set_up_process
 from sbx.supervisor import restart, unit
 from sbx.supervisor.calls import Supervisor
 from sbx.supervisor.vm import Vm
@@ -56,21 +56,15 @@ def _enter_unit(sandbox: SandboxRecord) -> None:
 
 
 def main(sandbox_id: str, lock: str, listener: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    control = set_up_process(lock, listener, most_files=65536)
     logging.getLogger("sbx").setLevel(logging.INFO)
-    for handle in (lock, listener):
-        os.set_inheritable(int(handle), False)
-    # A core dump would hold secrets.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
     sandbox = store.by_id(sandbox_id)
     # systemd's cleaner of /tmp skips a locked folder.
     fcntl.flock(os.open(sandbox.run_dir, os.O_RDONLY), fcntl.LOCK_SH)
     Process.of(os.getpid()).note(sandbox.run_dir / status.SUPERVISOR)
     _enter_unit(sandbox)
     watchdog = restart.start_watchdog(sandbox)
-    uvloop.run(_supervise(sandbox, socket.socket(fileno=int(listener))))
+    uvloop.run(_supervise(sandbox, control))
     watchdog.communicate(b"\n")
     if not status.qemu_processes(sandbox.run_dir):
         status.end_share_server(sandbox.run_dir)

@@ -290,11 +290,9 @@ def _mention_moved(sandbox: SandboxRecord) -> None:
             )
 
 
-def _holding_sbx(sandbox: SandboxRecord) -> str | None:
+def _holding_sbx(sandbox: SandboxRecord) -> Path | None:
     """A checkout of sbx, or a project whose virtual environment has it."""
-    writable = [each.host for each in sandbox.mounts if not each.read_only]
-    writable += [sandbox.project] if sandbox.is_live else []
-    return next(filter(Path(__file__).resolve().is_relative_to, writable), None)
+    return next(filter(Path(__file__).resolve().is_relative_to, sandbox.writable), None)
 
 
 _INSTEAD = {

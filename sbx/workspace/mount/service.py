@@ -31,12 +31,45 @@ _PER_CALL = 500
 _PAUSE, _MAX_PAUSE = 0.025, 0.5
 
 
-class WorkspaceService(Service):
+class GuardService(Service):
+    """Runs a `ShareGuard`, and ends the machine with the message FAILURE if that fails."""
+
+    FAILURE: str
+    _guard: "ShareGuard | None" = None
+
+    def _attach(self, guard: "ShareGuard", loop: asyncio.AbstractEventLoop) -> None:
+        self._guard = guard
+        guard.on_finding = lambda finding: loop.call_soon_threadsafe(self._found, finding)
+        guard.on_failure = lambda: loop.call_soon_threadsafe(self._failed)
+
+    def _found(self, finding: Finding) -> None:
+        self.context.notice(str(finding))
+        self.context.audit.record("disarmed", path=finding.path, what=finding.what)
+
+    def _failed(self) -> None:
+        self.context.emit("fatal", message=self.FAILURE)
+
+    async def flush(self, at_rest: bool = False) -> None:
+        """Git hooks and config that the guest wrote are disabled before `sbx exec` returns."""
+        if self._guard:
+            await asyncio.to_thread(self._guard.flush)
+
+    def _close_guard(self) -> None:
+        guard, self._guard = self._guard, None
+        if guard:
+            guard.close()
+
+    async def stopped(self) -> None:
+        await asyncio.to_thread(self._close_guard)
+
+
+class WorkspaceService(GuardService):
+    FAILURE = "the shared folders can no longer be guarded"
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._folders: list[Mount] = []
         self._server: Process | None = None
-        self._guard: ShareGuard | None = None
         self._git = identity.GuestGit("", "")
         self._edited = asyncio.Event()
         self._masked = asyncio.Event()
@@ -44,11 +77,6 @@ class WorkspaceService(Service):
     async def sweep(self) -> None:
         if self._guard:
             await asyncio.to_thread(self._guard.sweep)
-
-    async def flush(self, at_rest: bool = False) -> None:
-        """Git hooks and config that the guest wrote are disabled before `sbx exec` returns."""
-        if self._guard:
-            await asyncio.to_thread(self._guard.flush)
 
     async def prepare(self, adopting: bool) -> None:
         await asyncio.to_thread(self._prepare, adopting, asyncio.get_running_loop())
@@ -73,11 +101,10 @@ class WorkspaceService(Service):
             self._server = Process.noted(noted) if adopting else self._start_server()
             if self._server is None or not self._server.alive():
                 raise SbxError("the file server of the shared folders is gone", "start the sandbox again")
-            guard = self._guard = ShareGuard(sandbox, self.context.settings.files, self._server)
-            guard.on_finding = lambda finding: loop.call_soon_threadsafe(self._found, finding)
+            guard = ShareGuard(sandbox, self.context.settings.files, self._server)
+            self._attach(guard, loop)
             guard.on_changes = lambda: loop.call_soon_threadsafe(self._edited.set)
             guard.on_masks = lambda: loop.call_soon_threadsafe(self._masked.set)
-            guard.on_failure = lambda: loop.call_soon_threadsafe(self._failed)
             guard.start(adopting)
             if guard.short_of_watches:
                 loop.call_soon_threadsafe(self.context.notice, scan.SHORT_OF_WATCHES)
@@ -90,18 +117,6 @@ class WorkspaceService(Service):
             mounts.check_shareable(folder.host)
             mounts.check_case(folder.host)
         return share.serve(store.of(sandbox).tools, sandbox.run_dir, self._folders)
-
-    def _close_guard(self) -> None:
-        guard, self._guard = self._guard, None
-        if guard:
-            guard.close()
-
-    def _failed(self) -> None:
-        self.context.emit("fatal", message="the shared folders can no longer be guarded")
-
-    def _found(self, finding: Finding) -> None:
-        self.context.notice(str(finding))
-        self.context.audit.record("disarmed", path=finding.path, what=finding.what)
 
     async def bind(self) -> None:
         self._masked.clear()
@@ -170,7 +185,7 @@ class WorkspaceService(Service):
         try:
             await asyncio.to_thread(status.end_share_server, self.context.sandbox.run_dir)
         finally:
-            await asyncio.to_thread(self._close_guard)
+            await super().stopped()
 
 
 @contextlib.contextmanager
