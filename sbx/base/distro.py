@@ -4,7 +4,7 @@ import os
 import platform
 import re
 
-from sbx.base import paths
+from sbx.base import paths, process
 from sbx.base.errors import SbxError
 
 # In the order of the table's columns.
@@ -41,5 +41,14 @@ def install_hint(need: str) -> str:
     return f"install it; Debian calls the package {packages['debian']}"
 
 
-def missing(need: str) -> SbxError:
-    return SbxError(f"{need} is not installed", install_hint(need))
+def missing(need: str, reason: str = "", otherwise: str = "") -> SbxError:
+    """`reason` says why it is needed, and `otherwise` how to do without it."""
+    message = ", ".join(filter(None, (f"{need} is not installed", reason)))
+    return SbxError(message, "; ".join(filter(None, (install_hint(need), otherwise))))
+
+
+def program(name: str, reason: str = "", otherwise: str = "") -> str:
+    try:
+        return process.find_program(name)
+    except SbxError:
+        raise missing(name, reason, otherwise) from None

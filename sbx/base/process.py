@@ -51,6 +51,7 @@ def clean_path(untrusted: Sequence[Path] = ()) -> str:
 def run(
     argv: Sequence[str | Path],
     *,
+    what: str = "",
     hint: str = "`sbx doctor` checks this host",
     check: bool = True,
     cwd: Path | str = "/",
@@ -59,7 +60,7 @@ def run(
     stdout: IO[bytes] | int = subprocess.PIPE,
     timeout: float | None = None,
 ) -> subprocess.CompletedProcess[bytes]:
-    """Run a program to its end. A failure names the command, ready to paste, and its last words."""
+    """Run a program to its end. A failure names `what`, or else the command, and its last words."""
     words = [str(word) for word in argv]
     program = words[0] if "/" in words[0] else find_program(words[0])
     try:
@@ -75,7 +76,7 @@ def run(
     except subprocess.TimeoutExpired:
         raise SbxError(f"`{shlex.join(words)}` did not end within {timeout:g} s", hint) from None
     if check and done.returncode:
-        raise failure(f"`{shlex.join(words)}`", done.stderr, hint)
+        raise failure(what or f"`{shlex.join(words)}`", done.stderr, hint)
     return done
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from sbx.base import distro, namespaces, process
 from sbx.base.errors import SbxError
-from sbx.base.process import find_program, memory_file
+from sbx.base.process import memory_file
 from sbx.http.names import classify_address, own_addresses, special_ranges
 from sbx.mcp import reach
 from sbx.mcp.reach import NO_JAIL, SYSTEM, Jail, Surroundings, is_plugin, is_script, named_paths, writer_of
@@ -149,13 +149,8 @@ class Network:
         return asyncio.run(served())
 
     def _start_slirp(self, otherwise: str) -> None:
-        try:
-            words = [process.find_program("slirp4netns"), "--configure", f"--cidr={JAIL_RANGE}"]
-        except SbxError:
-            raise SbxError(
-                "slirp4netns is not installed, and a jail needs it for a network of its own",
-                f"{distro.install_hint('slirp4netns')}; {otherwise}",
-            ) from None
+        program = distro.program("slirp4netns", "and a jail needs it for a network of its own", otherwise)
+        words = [program, "--configure", f"--cidr={JAIL_RANGE}"]
         user, network = (f"/proc/self/fd/{handle}" for handle in self.handles)
         words += ["--disable-host-loopback", "--enable-seccomp", "--netns-type=path", f"--userns-path={user}"]
         words += ["--mtu=65520"]
@@ -294,13 +289,7 @@ class Contents(NamedTuple):
 def bubblewrap() -> str:
     if not hasattr(os, "O_PATH"):
         raise SbxError("only Linux can jail a server", NO_JAIL)
-    try:
-        return find_program("bwrap")
-    except SbxError:
-        raise SbxError(
-            "bwrap is not installed, so the server cannot be jailed",
-            f"{distro.install_hint('bwrap')}; {NO_JAIL}",
-        ) from None
+    return distro.program("bwrap", "so the server cannot be jailed", NO_JAIL)
 
 
 def wrap(jail: Jail, contents: Contents, around: Surroundings, handles: list[int]) -> list[str]:

@@ -28,16 +28,9 @@ SYSCTL = Path("/proc/sys")
 _BWRAP_PROFILE = Path("/usr/share/apparmor/extra-profiles/bwrap-userns-restrict")
 
 
-def program(name: str) -> str:
-    try:
-        return process.find_program(name)
-    except SbxError:
-        raise distro.missing(name) from None
-
-
 def check_programs(guest: Arch) -> None:
     for name in (native().qemu, guest.qemu, "qemu-img", "bwrap", "setpriv"):
-        program(name)
+        distro.program(name)
     check_libvirt()
 
 
@@ -51,7 +44,7 @@ def check_libvirt() -> None:
 
 def check_namespaces() -> None:
     """Says why a jail cannot start, if the reason is that bubblewrap gets no user namespace."""
-    probe = [program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-pid"]
+    probe = [distro.program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-pid"]
     probe += ["--ro-bind", "/", "/", "/bin/sh", "-c", ":"]
     if (done := process.run(probe, check=False)).returncode:
         what = "user namespaces are blocked, so QEMU cannot be confined: bwrap"
@@ -78,7 +71,7 @@ def _how_to_allow_namespaces() -> str:
 def check_builder() -> None:
     """What building an image needs."""
     for name in ("tar", "qemu-img"):
-        program(name)
+        distro.program(name)
     check_namespaces()
     check_space(paths.cache_dir(), _SPACE_TO_BUILD)
 
@@ -108,7 +101,7 @@ def qemu_version() -> str:
 
 def qemu_identity() -> str:
     """Changes whenever QEMU is upgraded."""
-    found = os.stat(path := program(native().qemu))
+    found = os.stat(path := distro.program(native().qemu))
     return hashlib.sha256(f"{path} {found.st_size} {found.st_mtime_ns}".encode()).hexdigest()[:16]
 
 

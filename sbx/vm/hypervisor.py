@@ -111,7 +111,7 @@ def jailed_emulator(arch: Arch) -> Path:
     if not script.exists():
         text = (
             '#!/bin/sh\n[ -z "$SBX_JAIL" ] || exec /bin/sh "$SBX_JAIL" "$@"\n'
-            f'exec {shlex.quote(host.program(arch.qemu))} "$@"\n'
+            f'exec {shlex.quote(distro.program(arch.qemu))} "$@"\n'
         )
         files.write_atomic(script, text.encode(), 0o700)
     return script
@@ -124,7 +124,7 @@ def write_jail_script(hardware: Hardware, layout: Layout) -> None:
     filter.
     """
     run_dir = layout.run_dir
-    words: list[str | Path] = [host.program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-ipc"]
+    words: list[str | Path] = [distro.program("bwrap"), "--unshare-user", "--unshare-net", "--unshare-ipc"]
     words += ["--unshare-pid", "--as-pid-1", "--new-session"]
     words += ["--unshare-uts", "--cap-drop", "ALL", "--dev", "/dev"]
     for system in _SYSTEM:
@@ -140,7 +140,7 @@ def write_jail_script(hardware: Hardware, layout: Layout) -> None:
     words += ["--tmpfs", ram_dir(run_dir)]
     words += ["--remount-ro", "/"]
     # bubblewrap stays as the parent, and is the process that libvirt knows.
-    inside = [host.program("setpriv"), "--pdeathsig", "KILL", host.program(hardware.arch.qemu)]
+    inside = [distro.program("setpriv"), "--pdeathsig", "KILL", distro.program(hardware.arch.qemu)]
     borrowed = f'--ro-bind {shlex.quote(str(layout.ram))} "$ram/{hardware.arch.ram}" ' if layout.ram else ""
     script = (
         f"echo $$ >{shlex.quote(str(run_dir / 'jail.pid'))}\n"
@@ -313,9 +313,7 @@ class Hypervisor:
         # With huge pages, the host's kernel would fill in again what the guest has given back.
         options = f"size={hardware.memory + (2 << 20)},huge=never"
         remount = namespaces.helper(namespaces.__name__, self.qemu.pid, ram_dir(self.run_dir), options)
-        done = process.run(remount, check=False)
-        if done.returncode:
-            raise process.failure("sizing the guest's memory", done.stderr, "`sbx doctor` checks this host")
+        process.run(remount, what="sizing the guest's memory")
 
     def command(self, name: str, /, **arguments: Any) -> Any:
         """Send a QMP command, for what libvirt has no call for."""

@@ -6,7 +6,7 @@ import shutil
 import socket
 from pathlib import Path
 
-from sbx.base import files
+from sbx.base import distro, files
 from sbx.vm import host, status
 from tests.support.cli import CACHE, using
 
@@ -46,7 +46,7 @@ class WrappedQemu:
         sbx.env["XDG_CACHE_HOME"] = str(cache.parent)
         with using(sbx):
             wrapper = host.qemu_cache() / "emulator"
-            wrapper.write_text(_WRAPPER % {"qemu": host.program("qemu-system-x86_64")})
+            wrapper.write_text(_WRAPPER % {"qemu": distro.program("qemu-system-x86_64")})
         wrapper.chmod(0o700)
         self._plan = Path(f"{wrapper}.plan")
         self.plan("")

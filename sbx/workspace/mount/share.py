@@ -204,9 +204,8 @@ def serve(tools: Path, run_dir: Path, folders: Sequence[Mount] = ()) -> Process:
 
 
 def lock_down(server: Process) -> None:
-    done = run(namespaces.helper("sbx.workspace.mount.mounter", server.pid, "lock-down"), check=False)
-    if done.returncode:
-        raise failure("locking down the file server's jail", done.stderr, HINT)
+    command = namespaces.helper("sbx.workspace.mount.mounter", server.pid, "lock-down")
+    run(command, what="locking down the file server's jail", hint=HINT)
 
 
 def handles(server: Process) -> tuple[int, int] | None:

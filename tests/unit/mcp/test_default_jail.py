@@ -154,7 +154,7 @@ def test_a_host_without_bubblewrap_adds_a_server_only_with_no_jail(folders, monk
     def absent(name):
         raise SbxError(f"{name} is not installed", "install it")
 
-    monkeypatch.setattr("sbx.mcp.jail.find_program", absent)
+    monkeypatch.setattr("sbx.base.process.find_program", absent)
     with pytest.raises(SbxError, match="cannot be jailed") as refused:
         command("add", "test", "--", *COMMAND)
     assert "--no-jail" in refused.value.hint and not load_servers()

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from sbx.base import distro
 from sbx.base.arch import X86_64
 from sbx.base.errors import AlreadyExistsError, SbxError, UnreachableError
 from sbx.config.settings import KubernetesSettings, load_settings
@@ -208,6 +209,6 @@ def test_a_pod_that_should_have_kvm_never_emulates(node, config, settings):
 def test_a_node_that_denies_user_namespaces_is_told_what_to_load(node, tmp_path, monkeypatch):
     (bwrap := tmp_path / "bwrap").write_text("#!/bin/sh\necho 'uid map: Permission denied' >&2; exit 1\n")
     bwrap.chmod(0o700)
-    monkeypatch.setattr(host, "program", lambda _: str(bwrap))
+    monkeypatch.setattr(distro, "program", lambda _: str(bwrap))
     with pytest.raises(SystemExit, match=r"uid map: Permission denied; the node must .*AppArmor's profile"):
         prepare(kvm_resource="")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sbx.base import paths, process
+from sbx.base import distro, paths, process
 from sbx.base.errors import SbxError
 from sbx.vm import host
 from tests.support.inline import cli
@@ -17,7 +17,7 @@ def blocked(tmp_path, monkeypatch, on_distribution):
         "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n"
     )
     (tmp_path / "bwrap").chmod(0o755)
-    monkeypatch.setattr(host, "program", lambda _: str(tmp_path / "bwrap"))
+    monkeypatch.setattr(distro, "program", lambda _: str(tmp_path / "bwrap"))
     monkeypatch.setattr(host, "SYSCTL", tmp_path)
     on_distribution("ubuntu")
 

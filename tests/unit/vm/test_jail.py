@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from sbx.vm import host, hypervisor, status
+from sbx.base import distro
+from sbx.vm import hypervisor, status
 from sbx.vm.domain import Layout
 from sbx.vm.records import Hardware
 
@@ -24,8 +25,8 @@ def test_qemu_can_signal_no_process_of_the_users(tmp_path, monkeypatch, bystande
         folder.mkdir(parents=True)
     for file in (layout.kernel, layout.initramfs, layout.blank):
         file.touch()
-    installed = host.program
-    monkeypatch.setattr(host, "program", lambda name: installed("sh" if "qemu" in name else name))
+    installed = distro.program
+    monkeypatch.setattr(distro, "program", lambda name: installed("sh" if "qemu" in name else name))
     hypervisor.write_jail_script(hardware, layout)
 
     # By its id, and as a member of the group that the jail was started in.
