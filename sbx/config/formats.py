@@ -162,3 +162,10 @@ def _not_json(text: str) -> list[tuple[int, int]]:
         if depth > MAX_DEPTH or values > _MAX_VALUES or count > 4 * _MAX_VALUES:
             check(depth, _MAX_VALUES + 1, text, start, _MAX_VALUES)
     return spans
+
+
+def at(value: Any, *keys: str) -> Any:
+    """What these keys lead to, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

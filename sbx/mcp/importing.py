@@ -28,12 +28,6 @@ ONLY = ("enabled_tools", "includeTools", "allowedTools")
 HIDDEN = ("disabled_tools", "excludeTools", "disabledTools")
 
 
-def _lookup(value: Any, keys: Sequence[str]) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
 class ToolLimits:
     """What another client's settings keep it from using: whole servers, or some of their tools."""
 
@@ -42,7 +36,7 @@ class ToolLimits:
 
     def _lists(self, *keys: str) -> Iterator[list[str]]:
         for document in self._documents:
-            if (found := _lookup(document, keys)) is not None:
+            if (found := formats.at(document, *keys)) is not None:
                 yield _names(found, keys[-1])
 
     def _all(self, *keys: str) -> list[str]:
@@ -250,7 +244,7 @@ def _tables(document: Any, path: Path, project: Path) -> Iterator[tuple[str, Any
             if isinstance(each, dict) and each.keys() & {"command", "url"}:
                 yield name, each
     for place in places:
-        if isinstance(table := _lookup(document, place), dict):
+        if isinstance(table := formats.at(document, *place), dict):
             yield from table.items()
 
 

@@ -24,6 +24,7 @@ from sbx.base import events
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line, some
 from sbx.config import formats, yaml
+from sbx.config.formats import at
 from sbx.config.reader import decode
 from sbx.project import devcontainer
 from sbx.tree import nofollow
@@ -96,13 +97,6 @@ class Listing:
                 return formats.parse_toml(self.text(folder, name))
             return yaml.loads(self.text(folder, name), BaseLoader)
         return None
-
-
-def at(value: Any, *keys: str) -> Any:
-    """What these keys lead to, or None."""
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def table_at(value: Any, key: str) -> dict[str, Any]:
