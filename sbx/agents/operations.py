@@ -137,7 +137,7 @@ def update(agents: Sequence[str] = (), *, to: str | None = None, reset: bool = F
     return changes
 
 
-def _login_of(agent: str) -> Login:
+def login_of(agent: str) -> Login:
     found = profile.load(agent)
     if found.login is None:
         hint = f"sbx secret set {next(iter(found.keys))}" if found.keys else "run it as it is"
@@ -147,17 +147,12 @@ def _login_of(agent: str) -> Login:
 
 def is_login_shared(agent: str) -> bool:
     """Whether one sign-in serves every sandbox. If not, each sandbox holds its own token."""
-    return _login_of(agent).shared and not remotes.current()
-
-
-def login_advice(agent: str) -> str:
-    """How to avoid a sign-in for each sandbox, if the vendor offers a way."""
-    return _login_of(agent).advice
+    return login_of(agent).shared and not remotes.current()
 
 
 def login_command(agent: str, args: list[str]) -> programs.Command:
     """The agent runs its own sign-in; sbx has no client for that."""
-    return programs.Command([*(_login_of(agent).command or profile.load(agent).command), *args])
+    return programs.Command([*(login_of(agent).command or profile.load(agent).command), *args])
 
 
 @local_only("A shared login", "pass --auth login to `sbx run`, to sign in there")
@@ -166,7 +161,7 @@ def log_in_on_host(agent: str) -> Iterator[str]:
     """Yields a temporary sandbox in which to run `login_command`. The host then keeps the login."""
     from sbx.lifecycle import reconcile
 
-    if not _login_of(agent).shared:
+    if not login_of(agent).shared:
         raise UsageError(f"the host may not keep the login of {agent}", "sign in within a sandbox")
     backend = secrets.chosen_backend()
     logins.check_backend(backend)
@@ -201,7 +196,7 @@ def _finish(sandbox: SandboxRecord, agent: str) -> bytes:
 @forwarded("agents.sign_out")
 def sign_out(agent: str) -> None:
     """Delete the host's login, and stop accepting those that sandboxes hold."""
-    _login_of(agent)
+    login_of(agent)
     holders = []
     for sandbox in store.sandboxes():
         prepared, pinned = records.prepared(sandbox).get(agent), logins.GuestLogins.of(sandbox).digests

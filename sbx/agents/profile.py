@@ -135,8 +135,7 @@ class Login(Access, kw_only=True):
         _check_rules("sign_in", self.sign_in)
         if self.shared:
             require(self.issuers, "shared", "a shared login needs its issuers", "add [[login.issuers]]")
-            _check_paths("token_file", self.token_file, settings=True)
-        _check_paths("token_file", self.token_file)
+        _check_paths("token_file", self.token_file, settings=self.shared)
         usable = self.callback_port is None or 1024 <= self.callback_port < 65536
         require(usable, "callback_port", f"{self.callback_port} cannot be listened on", "use 1024 to 65535")
 

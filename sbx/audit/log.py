@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -20,13 +20,14 @@ from sbx.base import paths
 from sbx.base.errors import SbxError
 from sbx.config.settings import AuditSettings, load_settings
 from sbx.sandbox import store
+from sbx.sandbox.client import Closing
 from sbx.sandbox.record import SandboxRecord
 
 _RESERVED_FIELDS = frozenset(("n", "time", "kind", "hash"))
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
-class AuditLog:
+class AuditLog(Closing):
     def __init__(self, sandbox_id: str, name: str) -> None:
         self.generation = 0
         self._id, self._name = sandbox_id, name
@@ -37,12 +38,6 @@ class AuditLog:
         self._head, self._head_bytes = Head(), b""
         self._max_size = self._segment_size = 0
         self._failing = self.unsynced = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def record(self, kind: str, /, **fields: Any) -> int:
         """Append a record and return its number. Raises SbxError when it cannot be written.

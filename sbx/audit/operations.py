@@ -82,8 +82,14 @@ def records(
 
 @forwarded("audit.unfinished", cluster="trail")
 def unfinished(trail: Trail) -> Iterator[Record]:
-    """Requests that may have had an effect, and have no recorded outcome."""
-    return reader.unfinished_effects(reader.records(trail.id))
+    """Requests with a possible effect and no recorded outcome: still running, or lost in a crash."""
+    waiting = {}
+    for record in reader.records(trail.id):
+        if reader.may_have_effect(record) and "count" not in record:
+            waiting[record["n"]] = record
+        elif record["kind"].endswith("-result"):
+            waiting.pop(record.get("request"), None)
+    yield from waiting.values()
 
 
 @forwarded("audit.verify", cluster="trail")

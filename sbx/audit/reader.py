@@ -189,7 +189,7 @@ class Effect(msgspec.Struct):
     unknown: int = 0
 
 
-def _may_have_effect(record: Record) -> bool:
+def may_have_effect(record: Record) -> bool:
     """Whether it went out, and either may write or used a secret."""
     if record["kind"] not in ("egress", "mcp") or record.get("decision") != "allow":
         return False
@@ -197,17 +197,6 @@ def _may_have_effect(record: Record) -> bool:
         return bool(record.get("tool"))
     reads = record.get("method") in _READS or str(record.get("path")).endswith("/git-upload-pack")
     return not reads or bool(record.get("secrets") or record.get("upgrade"))
-
-
-def unfinished_effects(records: Iterable[Record]) -> Iterator[Record]:
-    """Requests with a possible effect and no recorded outcome: still running, or lost in a crash."""
-    waiting = {}
-    for record in records:
-        if _may_have_effect(record) and "count" not in record:
-            waiting[record["n"]] = record
-        elif record["kind"].endswith("-result"):
-            waiting.pop(record.get("request"), None)
-    yield from waiting.values()
 
 
 def _label(record: Record) -> str:
@@ -226,7 +215,7 @@ def not_undone(sandbox_id: str, snapshot: str, rollback: int | None = None) -> l
     waiting: dict[int, Effect] = {}
     later = records(sandbox_id, _KINDS, after=next((each["n"] for each in taken), 0))
     for record in itertools.takewhile(lambda each: rollback is None or each["n"] < rollback, later):
-        if _may_have_effect(record):
+        if may_have_effect(record):
             label = _label(record)
             label = label if label in effects or len(effects) < _MAX_EFFECTS else "other requests"
             effect = effects.setdefault(label, Effect(label))

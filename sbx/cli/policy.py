@@ -15,8 +15,9 @@ from sbx.base.values import Flag, parse_duration, show_duration
 from sbx.cli import flags, log, output
 from sbx.cli.flags import Json, Name, Word
 from sbx.cli.work import show_patch
+from sbx.config.options import flags_of
 from sbx.policy.approvals import HELD_FILE, How, Pending
-from sbx.policy.decision import REQUEST_FLAGS, RequestSpec
+from sbx.policy.decision import RequestSpec
 from sbx.policy.rules import RULE_FIELDS, Rule, RuleSpec
 
 app = typer.Typer()
@@ -202,7 +203,7 @@ def list_rules(everywhere: Everywhere = False, name: Name = None, as_json: Json 
 @group.command(epilog="Example: sbx policy check POST https://api.example.com/v1/orders")
 def check(
     words: Annotated[list[str], Word("URL", "A URL, a method and a URL, or HOST:PORT for raw TCP.")],
-    details: Annotated[RequestSpec, flags.Fields(REQUEST_FLAGS, RequestSpec)],
+    details: Annotated[RequestSpec, flags.Fields(flags_of(RequestSpec), RequestSpec)],
     name: Name = None,
     as_json: Json = False,
 ) -> int:

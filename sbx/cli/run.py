@@ -65,7 +65,7 @@ def sign_in_to_sandbox(sandbox: Ready, args: list[str]) -> None:
     terminal.run(sandbox.id, api.agents.login_command(agent, args), terminal.on_terminal())
     api.agents.finish_login(sandbox.id, agent)
     output.notice(f'{agent} is signed in, in "{sandbox.name}" only.')
-    if advice := api.agents.login_advice(agent):
+    if advice := api.agents.login_of(agent).advice:
         output.notice(advice)
 
 

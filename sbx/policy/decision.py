@@ -8,7 +8,6 @@ import msgspec
 from sbx.base.errors import UsageError
 from sbx.base.text import one_line
 from sbx.base.values import Flag, Size
-from sbx.config.options import flags_of
 from sbx.http.names import Host, authority, split_authority
 from sbx.policy import rules
 from sbx.policy.rules import Effect, Operation, Rule, ref_glob
@@ -82,9 +81,6 @@ class RequestSpec(msgspec.Struct):
             operations=tuple(Operation.named(rules.checked_operation(each)) for each in self.graphql) or None,
             programs=tuple((rules.checked_program(each), True) for each in self.program),
         )
-
-
-REQUEST_FLAGS: dict[str, Flag] = flags_of(RequestSpec)
 
 
 def _request(method: str, url: str, refs: list[str]) -> Request:

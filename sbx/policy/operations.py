@@ -252,7 +252,10 @@ def learn(name: str | None) -> dict[str, list[str]]:
     """Read the default hosts of the package clients in a sandbox's presets again. Returns them by client."""
     from sbx.lifecycle.reconcile import builder
 
-    return package_hosts.learn_client_hosts(presets.clients_of(in_force(name).presets), builder)
+    if clients := presets.clients_of(in_force(name).presets):
+        package_hosts.learn(clients, builder, again=True)
+        client.reload_all()
+    return {each: presets.learned_hosts()[each].targets for each in clients}
 
 
 @local_only("A proof", "run it on that machine")

@@ -12,7 +12,6 @@ import re
 import time
 import tomllib
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -124,37 +123,28 @@ def ensure_client_hosts(sandbox: SandboxRecord, builder: Builder) -> None:
         wanted = presets.clients_of(rules.presets_of(sandbox))
         if not _unlearned(wanted):
             return
-        with _learning_lock():
-            if missing := _unlearned(wanted):
-                _learn(missing, builder)
+        learn(wanted, builder, again=False)
     except SbxError as error:
         events.warn(f"the hosts of package clients are not known: {error.message}")
     else:
         client.reload(sandbox)
 
 
-def learn_client_hosts(names: Sequence[str], builder: Builder) -> dict[str, list[str]]:
-    if names:
-        with _learning_lock():
-            _learn(names, builder)
-        client.reload_all()
-    return {name: presets.learned_hosts()[name].targets for name in names}
-
-
-def _learning_lock() -> AbstractContextManager[None]:
+def learn(wanted: Sequence[str], builder: Builder, *, again: bool) -> None:
+    """Without `again`, only those that are still unknown once it is this process's turn."""
     waiting = "Waiting for another sbx to learn the hosts of package clients..."
-    return locked(presets.learned_path().with_name(".client-hosts.lock"), lambda: events.notice(waiting))
-
-
-def _learn(names: Sequence[str], builder: Builder) -> None:
-    events.notice(f"Learning the default hosts of {', '.join(names)}. This is done once...")
-    found, why = _read(names, builder)
-    have = presets.learned_hosts()
-    for name in names:
-        known = presets.known_clients()[name]
-        targets = known.targets(found.get(name, [])) or (have[name].targets if name in have else [])
-        have[name] = presets.Learned(known.digest, time.time(), targets)
-    presets.LearnedHosts(clients=have).save(presets.learned_path())
+    with locked(presets.learned_path().with_name(".client-hosts.lock"), lambda: events.notice(waiting)):
+        names = wanted if again else _unlearned(wanted)
+        if not names:
+            return
+        events.notice(f"Learning the default hosts of {', '.join(names)}. This is done once...")
+        found, why = _read(names, builder)
+        have = presets.learned_hosts()
+        for name in names:
+            known = presets.known_clients()[name]
+            targets = known.targets(found.get(name, [])) or (have[name].targets if name in have else [])
+            have[name] = presets.Learned(known.digest, time.time(), targets)
+        presets.LearnedHosts(clients=have).save(presets.learned_path())
     if failed := ", ".join(name for name in names if not found.get(name)):
         events.warn(f"the hosts of {failed} were not found ({why}); `sbx policy learn` tries again")
 

@@ -494,7 +494,7 @@ class PolicyService(Service):
         summary += "".join(f" {each}" for each in (request.operations or ())[:20])
         summary += f" (body {body_digest[:12]})" if request.size != 0 else ""
         action = _action_of(request, body_digest if request.size != 0 else "")
-        always = functools.partial(self._stop_asking, decision) if decision.rule else None
+        always = functools.partial(self._stop_asking, decision.rule) if decision.rule else None
         answer = await self.approvals.ask("egress", summary, action, always, decision)
         if answer.reason == _RULES_CHANGED:
             return await self.approve(self.decide(request), body_digest)
@@ -504,10 +504,9 @@ class PolicyService(Service):
         approved = replace(decision, effect="allow", reason="", hint="", remedy=None, approval=answer.id)
         return replace(self.recheck(approved), approval=answer.id)
 
-    def _stop_asking(self, decision: Decision) -> None:
+    def _stop_asking(self, rule: Rule) -> None:
         """Ask beats allow, so the only way to stop asking is to change the rule that asks."""
-        rule = decision.rule
-        if rule is None or rule.effect != "ask":
+        if rule.effect != "ask":
             hint = f"approve it once, or `{self.current.command('mcp declassify')}`"
             raise SbxError("this sandbox has read sensitive data, so each request needs its own answer", hint)
         if rule.source != "sandbox":

@@ -1,4 +1,5 @@
-from sbx.audit import reader
+from sbx.audit import operations, reader
+from sbx.audit.chain import Trail
 from sbx.audit.reader import not_undone
 from sbx.cli.log import effect_lines
 
@@ -29,7 +30,7 @@ def test_a_rollback_lists_what_went_out_since_its_snapshot(log):
     ]
     send(log, "POST", "/after")
     assert len(reader.not_undone("abc", "s1", rollback)) == 3
-    assert [each["path"] for each in reader.unfinished_effects(reader.records("abc"))] == ["/orders"]
+    assert [each["path"] for each in operations.unfinished(Trail(id="abc", name="shop"))] == ["/orders"]
 
 
 def test_nothing_is_said_when_nothing_went_out(log):
