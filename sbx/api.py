@@ -12,6 +12,7 @@ _MODULES = {
     "agents": "sbx.agents.operations",
     "attempts": "sbx.tasks.operations",
     "audit": "sbx.audit.operations",
+    "changes": "sbx.lifecycle.changes",
     "hooks": "sbx.environment.hooks",
     "images": "sbx.images.operations",
     "lifecycle": "sbx.lifecycle.operations",
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from sbx.config import operations as settings
     from sbx.environment import hooks
     from sbx.images import operations as images
-    from sbx.lifecycle import listing, storage
+    from sbx.lifecycle import changes, listing, storage
     from sbx.lifecycle import operations as lifecycle
     from sbx.mcp import operations as mcp
     from sbx.policy import operations as policy

@@ -4,6 +4,7 @@ A command annotates each parameter with a `Flag`, a `Word` or `Fields`, and `pre
 typer. typer's own annotations serve for what these cannot say, such as a number's range.
 """
 
+import contextlib
 import functools
 import inspect
 import os
@@ -200,18 +201,13 @@ def split(
         case []:
             return name, None
         case [word]:
-            is_sandbox = word in api.listing.names() and not _matches(is_own, word)
+            is_sandbox = word in api.listing.names()
+            with contextlib.suppress(NotFoundError, UsageError):
+                is_sandbox = is_sandbox and not is_own(word)
             return (word, None) if is_sandbox else (name, word)
         case [sandbox, word]:
             return sandbox, word
     raise UsageError("too many arguments", "give at most two, with the sandbox's name first")
-
-
-def _matches(test: Callable[[str], object], word: str) -> bool:
-    try:
-        return bool(test(word))
-    except (NotFoundError, UsageError):
-        return False
 
 
 class WithTail(Command):

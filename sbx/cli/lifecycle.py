@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 from sbx import api
 from sbx.base.errors import NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line
-from sbx.base.values import Flag, Size, show_size
+from sbx.base.values import Flag, show_size
 from sbx.cli import flags, log, output, run
 from sbx.cli.flags import Json, Name, Word, Yes
 from sbx.config.options import OPTION_FLAGS, Options
@@ -21,6 +21,8 @@ app = typer.Typer()
 Sandboxes = Annotated[
     flags.Many, Word("NAME", "The sandboxes. Default: this project's.", flags.sandbox_names)
 ]
+_SIZE = flags.Fields({key: OPTION_FLAGS[key] for key in ("cpus", "memory", "disk")}, Options)
+_SYSTEM = flags.Fields({key: OPTION_FLAGS[key] for key in ("image", "devcontainer", "from_")}, run.options_of)
 
 
 def _each(sandboxes: flags.Many, name: str | None, act: Callable[[str | None], None]) -> int:
@@ -109,7 +111,7 @@ def rename(
     """Give a sandbox another name. It keeps running."""
     if len(words) > 2:
         raise UsageError("there are more than two names", "sbx rename NAME NEWNAME")
-    api.lifecycle.rename(words[0] if words[1:] else name, words[-1])
+    api.changes.rename(words[0] if words[1:] else name, words[-1])
 
 
 @app.command(epilog="Example: cd ~/code/shop && sbx relocate shop")
@@ -117,31 +119,24 @@ def relocate(name: Name = None) -> None:
     """Tell a sandbox that its project was moved to the current folder."""
     if not name:
         raise UsageError("say which sandbox belongs here", "`sbx ls` lists them")
-    api.lifecycle.relocate(name)
+    api.changes.relocate(name)
     found = api.listing.info(name)
     output.notice(f'The project of "{found.name}" is now {one_line(found.project)}.')
 
 
 @app.command(epilog="Example: sbx resize --memory 8G --disk 100G")
-def resize(
-    name: Name = None,
-    cpus: Annotated[int | None, OPTION_FLAGS["cpus"]] = None,
-    memory: Annotated[Size | None, OPTION_FLAGS["memory"]] = None,
-    disk: Annotated[Size | None, OPTION_FLAGS["disk"]] = None,
-    yes: Yes = False,
-) -> None:
+def resize(*, name: Name = None, size: Annotated[Options, _SIZE], yes: Yes = False) -> None:
     """Change a sandbox's size. The disk can grow while it runs. CPUs and memory need a restart."""
-    if (cpus, memory, disk) == (None, None, None):
+    if size == Options():
         raise UsageError("nothing to change", "give --cpus, --memory or --disk")
-    output.confirming(partial(api.lifecycle.resize, name, cpus=cpus, memory=memory, disk=disk), yes)
+    output.confirming(partial(api.changes.resize, name, size), yes)
 
 
 @app.command(epilog="Example: sbx image update && sbx upgrade")
 def upgrade(
+    *,
     name: Name = None,
-    image: Annotated[str | None, OPTION_FLAGS["image"]] = None,
-    devcontainer: Annotated[bool | None, OPTION_FLAGS["devcontainer"]] = None,
-    source: Annotated[str | None, OPTION_FLAGS["from_"]] = None,
+    options: Annotated[Options, _SYSTEM],
     rebuild: Annotated[bool, Flag("Rebuild its container even if nothing changed.")] = False,
     yes: Yes = False,
 ) -> None:
@@ -149,9 +144,7 @@ def upgrade(
 
     A snapshot is taken first. The sandbox keeps its home folder, workspace, Docker data and grants.
     """
-    source = run.container_source(source, devcontainer)
-    options = Options(image=image, devcontainer=devcontainer, from_=source)
-    output.confirming(partial(api.lifecycle.upgrade, name, options, rebuild=rebuild), yes)
+    output.confirming(partial(api.changes.upgrade, name, options, rebuild=rebuild), yes)
 
 
 @app.command(epilog="Example: sbx fork try-a try-b --from before-upgrade")

@@ -26,26 +26,23 @@ app = typer.Typer()
 _CLONE = Flag("Short for --workspace clone.", name="--clone", kind=bool)
 
 
-def container_source(source: str | None, devcontainer: bool | None) -> str | None:
-    if source and devcontainer:
-        raise UsageError("--from contradicts --devcontainer", "keep one of the two")
-    return os.path.abspath(source) if source and os.path.isfile(source) else source
-
-
-def _options(clone: bool = False, **given: Any) -> Options:
+def options_of(clone: bool = False, **given: Any) -> Options:
     if clone and given.setdefault("workspace", "clone") != "clone":
         raise UsageError("--clone contradicts --workspace", "keep one of the two")
     options = Options(**given)
     if options.cpus is not None and options.cpus < 1:
         raise UsageError("a sandbox needs at least one CPU", "pass --cpus 1 or more")
-    options.from_ = container_source(options.from_, options.devcontainer)
+    if options.from_ and options.devcontainer:
+        raise UsageError("--from contradicts --devcontainer", "keep one of the two")
+    if options.from_ and os.path.isfile(options.from_):
+        options.from_ = os.path.abspath(options.from_)
     options.env_file = [os.path.abspath(each) for each in options.env_file]
     return options
 
 
 def option_flags(but: Collection[str] = ()) -> flags.Fields:
     offered = {key: flag for key, flag in ({"clone": _CLONE} | OPTION_FLAGS).items() if key not in but}
-    return flags.Fields(offered, _options)
+    return flags.Fields(offered, options_of)
 
 
 AllOptions = Annotated[Options, option_flags()]

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -221,49 +221,33 @@ mount = add_group(app, "mount", "Share more folders with a sandbox.", "sbx mount
 hide = add_group(app, "hide", "Hide files from a sandbox.", "sbx hide add 'secrets/*'")
 include = add_group(app, "include", "Sync files that git ignores.", "sbx include add dist/")
 
-Globs = Annotated[list[str], Word("GLOB", "A pattern, as in a .gitignore.")]
+_MOUNT = Word("HOST[:GUEST][:ro]", "A folder or a file.")
+_MOUNTED = Word("PATH", "The host's path or the guest's.")
+_GLOB = Word("GLOB", "A pattern, as in a .gitignore.")
+Globs = Annotated[list[str], _GLOB]
 
 
-@mount.command("add", epilog="Example: sbx mount add ../data:/data:ro")
-def add_mounts(
-    mounts: Annotated[list[str], Word("HOST[:GUEST][:ro]", "A folder or a file.")],
-    name: Name = None,
-    yes: Yes = False,
-) -> None:
-    """Mount folders. A running sandbox is restarted, and keeps its disk."""
-    output.confirming(partial(api.workspace.change_shares, name, mount=mounts), yes)
+def _share_command(group: typer.Typer, verb: str, argument: str, word: Word, does: str, example: str) -> None:
+    """Add a command that gives its words to `change_shares` as that argument."""
+    explained = f"{does} A running sandbox is restarted, and keeps its disk."
+
+    @group.command(verb, help=explained, epilog=f"Example: sbx {example}")
+    def change(words: Annotated[list[str], word], name: Name = None, yes: Yes = False) -> None:
+        given: dict[str, Any] = {argument: words}
+        output.confirming(partial(api.workspace.change_shares, name, **given), yes)
 
 
-@mount.command("rm", epilog="Example: sbx mount rm /data")
-def remove_mounts(
-    paths: Annotated[list[str], Word("PATH", "The host's path or the guest's.")],
-    name: Name = None,
-    yes: Yes = False,
-) -> None:
-    """Remove mounts. A running sandbox is restarted, and keeps its disk."""
-    output.confirming(partial(api.workspace.change_shares, name, unmount=paths), yes)
+_share_command(mount, "add", "mount", _MOUNT, "Mount folders.", "mount add ../data:/data:ro")
+_share_command(mount, "rm", "unmount", _MOUNTED, "Remove mounts.", "mount rm /data")
+_share_command(hide, "add", "hide", _GLOB, "Hide matching files.", "hide add 'secrets/*'")
+_share_command(hide, "rm", "unhide", _GLOB, "Stop hiding matching files.", "hide rm 'secrets/*'")
 
 
 @mount.command("ls", epilog="Example: sbx mount ls --json")
 def list_mounts(name: Name = None, as_json: Json = False) -> None:
     """List the mounts, other than the project itself."""
-    found = api.workspace.mounts(name)
-    if as_json:
-        return output.as_json(found)
-    rows = [(each.host, each.guest, "ro" if each.read_only else "rw") for each in found]
-    return output.table(("HOST", "GUEST", "ACCESS"), rows)
-
-
-@hide.command("add", epilog="Example: sbx hide add 'secrets/*'")
-def add_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
-    """Hide matching files. A running sandbox is restarted, and keeps its disk."""
-    output.confirming(partial(api.workspace.change_shares, name, hide=globs), yes)
-
-
-@hide.command("rm", epilog="Example: sbx hide rm 'secrets/*'")
-def remove_globs(globs: Globs, name: Name = None, yes: Yes = False) -> None:
-    """Stop hiding matching files. A running sandbox is restarted, and keeps its disk."""
-    output.confirming(partial(api.workspace.change_shares, name, unhide=globs), yes)
+    found, headings = api.workspace.mounts(name), ("HOST", "GUEST", "ACCESS")
+    output.listing(found, as_json, headings, lambda it: (it.host, it.guest, "ro" if it.read_only else "rw"))
 
 
 @hide.command("ls", epilog="Example: sbx hide ls --json")

@@ -1,4 +1,4 @@
-"""Renaming a sandbox, following its project to another folder, and upgrading it after a snapshot."""
+"""Renaming, resizing and upgrading a sandbox, and following its project to another folder."""
 
 import contextlib
 import contextvars
@@ -15,22 +15,23 @@ from sbx.base import events, files
 from sbx.base.errors import ConfirmationNeededError, SbxError
 from sbx.base.process import Completed, failure
 from sbx.base.text import one_line, some
-from sbx.base.values import Size
+from sbx.base.values import Size, checked_name, show_size
 from sbx.config.options import Options
 from sbx.environment import step as environment_step
 from sbx.images import store as images
-from sbx.lifecycle.machine import check_arch, ensure_image
+from sbx.lifecycle.machine import check_arch, ensure_image, set_limits
 from sbx.lifecycle.reconcile import builder, finish, update
 from sbx.lifecycle.steps import STEPS
 from sbx.policy.store import deny_everything
 from sbx.project import trust
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.routing import forwarded, local_only
 from sbx.sandbox.sessions import run_in_guest
 from sbx.sandbox.setup import Booted, Container, GuestHooks
 from sbx.sandbox.step import Change, Spec
 from sbx.vm import disks, snapshots
-from sbx.vm.calls import has_programs, replace_state, stop_machine, take_snapshot
+from sbx.vm.calls import has_programs, replace_state, start_machine, stop_machine, take_snapshot
 from sbx.vm.records import Machine
 from sbx.vm.status import state_of
 from sbx.workspace import discovery, git, mounts, own_files
@@ -39,18 +40,46 @@ from sbx.workspace.record import Workspace
 from sbx.workspace.sync.record import SyncState
 
 
-def rename(sandbox: SandboxRecord, name: str) -> None:
+@forwarded("changes.rename", via="rename", machine_only="`sbx rename`")
+def rename(name: str | None, new_name: str) -> None:
+    sandbox, new = store.require(name), checked_name(new_name)
     with store.changing(sandbox) as record:
-        if (old := record.name) != name:
+        if (old := record.name) != new:
             with store.editing(record) as record:
-                if store.lookup(name):
-                    raise store.name_taken(name)
-                record.name = name
-            log.note(record, "lifecycle", event="rename", old=old, new=name)
+                if store.lookup(new):
+                    raise store.name_taken(new)
+                record.name = new
+            log.note(record, "lifecycle", event="rename", old=old, new=new)
             log.relabel(record)
             client.reload(record)
     for step in STEPS:
         step.listed(record)
+
+
+@forwarded("changes.resize", via="waking", machine_only="`sbx resize`")
+def resize(name: str | None, options: Options, *, confirmed: bool = False) -> None:
+    """Raises ConfirmationNeededError if the restart that it takes would end running programs."""
+    with store.changing(store.require(name)) as sandbox:
+        set_limits(wanted := replace(sandbox), options)
+        if wanted.disk < sandbox.disk:
+            raise SbxError(
+                f"a disk cannot shrink, and this one has {show_size(sandbox.disk)}",
+                "it takes only the space in use",
+            )
+        state = state_of(sandbox)
+        restart = (wanted.cpus, wanted.memory) != (sandbox.cpus, sandbox.memory) and state != "stopped"
+        if restart:
+            if not confirmed and has_programs(sandbox):
+                raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
+            events.notice(f'Restarting "{sandbox.name}" with its new size')
+            stop_machine(sandbox)
+        with store.editing(sandbox) as sandbox:
+            set_limits(sandbox, options)
+        log.note(
+            sandbox, "lifecycle", event="resize", cpus=wanted.cpus, memory=wanted.memory, disk=wanted.disk
+        )
+    if restart or state == "running":  # that also tells a running one of its larger disk
+        start_machine(sandbox)
 
 
 def _is_replaced(sandbox: SandboxRecord) -> bool:
@@ -78,8 +107,15 @@ def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:
         files.share(old, own_files.place(project))
 
 
-def relocate(sandbox: SandboxRecord, project: str) -> None:
-    """Call it under the sandbox's lock. The record changes last, so an interrupted call can be repeated."""
+@local_only("Following a moved project", "move the project back to pull its work")
+def relocate(name: str) -> None:
+    """Follow a project that was moved to the current folder. Unless it is a clone, it is stopped first."""
+    with store.changing(store.require(name)) as sandbox:
+        _move(sandbox, str(store.project_root()))
+
+
+def _move(sandbox: SandboxRecord, project: str) -> None:
+    """The record changes last, so an interrupted call can be repeated."""
     old = sandbox.project
     if project == old and not _is_replaced(sandbox):
         return
@@ -174,8 +210,14 @@ def _new_versions(sandbox: SandboxRecord) -> dict[str, str]:
     }
 
 
-def upgrade_sandbox(sandbox: SandboxRecord, options: Options, rebuild: bool, confirmed: bool) -> None:
-    with store.changing(sandbox) as sandbox:
+@forwarded("changes.upgrade", via="upgrade")
+def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confirmed: bool = False) -> None:
+    """Move it to the newest build of its image, or to `options.image`, and its agents to today's versions.
+
+    Its container is built anew if its files have changed, if `options` name another, or with `rebuild`.
+    Raises ConfirmationNeededError if running programs would end.
+    """
+    with store.changing(store.require(name)) as sandbox:
         # Whatever can be refused comes before `update`, which may stop the machine.
         source, image_name = environment_step.wanted_source(sandbox, options), options.image or sandbox.image
         if (old := images.of(sandbox)).is_complete:

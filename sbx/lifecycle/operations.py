@@ -1,4 +1,4 @@
-"""Making, starting, stopping, resizing, forking and removing sandboxes."""
+"""Making, starting, stopping, forking and removing sandboxes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from sbx.base import events
-from sbx.base.errors import ConfirmationNeededError, SbxError, UnsavedWorkError, UsageError
-from sbx.base.values import Mode, Size, checked_name, show_size
+from sbx.base.errors import SbxError, UnsavedWorkError, UsageError
+from sbx.base.values import Mode, checked_name
 from sbx.config.options import Options
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.routing import forwarded, local_only
+from sbx.sandbox.routing import forwarded
 from sbx.sandbox.step import Change, Spec
-from sbx.vm.calls import force_stop, has_programs, start_machine, stop_machine, suspend_machine
+from sbx.vm.calls import force_stop, start_machine, stop_machine, suspend_machine
 from sbx.vm.status import state_of
 
 
@@ -160,22 +160,6 @@ def restart(name: str | None) -> None:
     start_machine(sandbox)
 
 
-@forwarded("lifecycle.rename", via="rename", machine_only="`sbx rename`")
-def rename(name: str | None, new_name: str) -> None:
-    from sbx.lifecycle import changes
-
-    changes.rename(store.require(name), checked_name(new_name))
-
-
-@local_only("Following a moved project", "move the project back to pull its work")
-def relocate(name: str) -> None:
-    """Follow a project that was moved to the current folder. Unless it is a clone, it is stopped first."""
-    from sbx.lifecycle import changes
-
-    with store.changing(store.require(name)) as sandbox:
-        changes.relocate(sandbox, str(store.project_root()))
-
-
 @forwarded("lifecycle.suspend", cluster="power")
 def suspend(name: str | None) -> None:
     sandbox = store.require(name)
@@ -190,53 +174,6 @@ def resume(name: str | None) -> None:
     if state_of(sandbox) == "stopped":
         events.notice(f'Sandbox "{sandbox.name}" has no saved memory, so it boots.')
     start_machine(sandbox)
-
-
-@forwarded("lifecycle.resize", via="waking", machine_only="`sbx resize`")
-def resize(
-    name: str | None,
-    *,
-    cpus: int | None = None,
-    memory: Size | None = None,
-    disk: Size | None = None,
-    confirmed: bool = False,
-) -> None:
-    """Raises ConfirmationNeededError if the restart that it takes would end running programs."""
-    from sbx.audit.log import note
-    from sbx.lifecycle.machine import set_limits
-
-    options = Options(cpus=cpus, memory=memory, disk=disk)
-    with store.changing(store.require(name)) as sandbox:
-        set_limits(wanted := replace(sandbox), options)
-        if wanted.disk < sandbox.disk:
-            raise SbxError(
-                f"a disk cannot shrink, and this one has {show_size(sandbox.disk)}",
-                "it takes only the space in use",
-            )
-        state = state_of(sandbox)
-        restart = (wanted.cpus, wanted.memory) != (sandbox.cpus, sandbox.memory) and state != "stopped"
-        if restart:
-            if not confirmed and has_programs(sandbox):
-                raise ConfirmationNeededError(f'Restart "{sandbox.name}"? Its running programs will end.')
-            events.notice(f'Restarting "{sandbox.name}" with its new size')
-            stop_machine(sandbox)
-        with store.editing(sandbox) as sandbox:
-            set_limits(sandbox, options)
-        note(sandbox, "lifecycle", event="resize", cpus=wanted.cpus, memory=wanted.memory, disk=wanted.disk)
-    if restart or state == "running":  # that also tells a running one of its larger disk
-        start_machine(sandbox)
-
-
-@forwarded("lifecycle.upgrade", via="upgrade")
-def upgrade(name: str | None, options: Options, *, rebuild: bool = False, confirmed: bool = False) -> None:
-    """Move it to the newest build of its image, or to `options.image`, and its agents to today's versions.
-
-    Its container is built anew if its files have changed, if `options` name another, or with `rebuild`.
-    Raises ConfirmationNeededError if running programs would end.
-    """
-    from sbx.lifecycle.changes import upgrade_sandbox
-
-    upgrade_sandbox(store.require(name), options, rebuild, confirmed)
 
 
 @forwarded("lifecycle.fork", via="fork")
@@ -274,18 +211,19 @@ def identify(name: str | None) -> tuple[str, str]:
 @forwarded("lifecycle.unsaved_work")
 def unsaved_work(name: str | None) -> str | None:
     """What removing it would lose, in a few words. It may be started to find out."""
-    from sbx.lifecycle import removal
+    from sbx.workspace import step
 
-    return removal.unsaved_work(_removable(name))
+    return step.unsaved_work(_removable(name))
 
 
 @forwarded("lifecycle.remove", via="remove", cluster="remove")
 def remove(name: str | None, *, force: bool = False, purge: bool = False) -> bool:
     """Raises UnsavedWorkError if it holds work, unless that is forced. Returns whether it is in the trash."""
     from sbx.lifecycle import removal
+    from sbx.workspace import step
 
     sandbox = _removable(name)
-    if not force and (work := removal.unsaved_work(sandbox)):
+    if not force and (work := step.unsaved_work(sandbox)):
         raise UnsavedWorkError(
             f'"{sandbox.name}" holds work that would be lost: {work}',
             "`sbx cp` copies it out; or pass --force"

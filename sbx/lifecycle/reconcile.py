@@ -28,29 +28,6 @@ from sbx.workspace import access, clone
 _PARALLEL_STARTS = 4
 
 
-@contextlib.contextmanager
-def _claim(name: str | None) -> Iterator[tuple[SandboxRecord, list[tuple[str, bytes]]]]:
-    """The sandbox's record, reserved if there is none, and the files that it held before it was created."""
-    name = None if name is None else checked_name(name)
-    with contextlib.ExitStack() as owner:
-        while True:
-            known = store.lookup(name) is not None
-            for error in () if known else store.scan()[1].values():
-                events.warn(f"a sandbox cannot be read, and is left alone: {error.message}")
-            sandbox = store.reserve(name, despite_damage=True)
-            if sandbox.temporary and sandbox.created:
-                break  # another process owns it for life
-            with contextlib.suppress(FileNotFoundError):
-                owner.enter_context(files.locked(sandbox.owner_lock))
-                sandbox = store.by_id(sandbox.id)
-                if sandbox.created or not (sandbox.parent or sandbox.temporary):
-                    break
-                removal.remove(sandbox)  # its creator died
-            owner.close()
-        stored = filter(Path.is_file, sandbox.folder.iterdir()) if known and sandbox.created is None else ()
-        yield sandbox, [(each.name, each.read_bytes()) for each in stored if each.suffix != ".lock"]
-
-
 def _own(sandbox: SandboxRecord, owner: contextlib.ExitStack) -> None:
     """Store a new record, and hold its owner lock until `owner` closes. Call it under the catalogue lock."""
     paths.private(sandbox.folder)
@@ -124,22 +101,15 @@ def finish(change: Change) -> None:
 
 
 def _create(change: Change) -> None:
-    sandbox, spec = change.sandbox, change.spec
-    if spec.parent:
-        for step in STEPS:
-            step.fork(spec.parent, sandbox, spec.inherit_grants)
-        if spec.restrict:
-            spec.restrict(sandbox)
-    else:
-        if not sandbox.primary:
-            sandbox.project = str(spec.project or store.project_root())
-        _resolve(change)
-        for step in STEPS:
-            step.check(change)
-        for step in STEPS:
-            step.apply(change)
-        image = images.of(sandbox).digest
-        note(sandbox, "lifecycle", event="create", workspace=sandbox.workspace, image=image)
+    sandbox = change.sandbox
+    if not sandbox.primary:
+        sandbox.project = str(change.spec.project or store.project_root())
+    _resolve(change)
+    for step in STEPS:
+        step.check(change)
+    for step in STEPS:
+        step.apply(change)
+    note(sandbox, "lifecycle", event="create", workspace=sandbox.workspace, image=images.of(sandbox).digest)
     sandbox.created = time.time()
     store.replace(sandbox)
 
@@ -183,8 +153,25 @@ def _reconcile_or_remove(sandbox: SandboxRecord, spec: Spec, back_to: list[tuple
 
 def ensure(name: str | None, spec: Spec) -> Change:
     """Reconcile the named sandbox, or else this project's. Of many callers at once, one creates it."""
-    with _claim(name) as (sandbox, earlier_files):
-        return _reconcile_or_remove(sandbox, spec, earlier_files)
+    name = None if name is None else checked_name(name)
+    with contextlib.ExitStack() as owner:
+        while True:
+            known = store.lookup(name) is not None
+            for error in () if known else store.scan()[1].values():
+                events.warn(f"a sandbox cannot be read, and is left alone: {error.message}")
+            sandbox = store.reserve(name, despite_damage=True)
+            if sandbox.temporary and sandbox.created:
+                break  # another process owns it for life
+            with contextlib.suppress(FileNotFoundError):
+                owner.enter_context(files.locked(sandbox.owner_lock))
+                sandbox = store.by_id(sandbox.id)
+                if sandbox.created or not (sandbox.parent or sandbox.temporary):
+                    break
+                removal.remove(sandbox)  # its creator died
+            owner.close()
+        stored = filter(Path.is_file, sandbox.folder.iterdir()) if known and sandbox.created is None else ()
+        earlier = [(each.name, each.read_bytes()) for each in stored if each.suffix != ".lock"]
+        return _reconcile_or_remove(sandbox, spec, earlier)
 
 
 def create(spec: Spec, name: str, exact: bool) -> Change:
@@ -238,8 +225,7 @@ def fork(
             for child in children:
                 origin = {"parent": parent.name, "parent_id": parent.id, "snapshot": source.id}
                 note(child, "lifecycle", event="create", **origin)
-            spec = Spec(parent=parent, inherit_grants=inherit_grants, start=False, restrict=restrict)
-            children = [reconcile(child, spec).sandbox for child in children]
+            children = [inherit(parent, child, inherit_grants, restrict) for child in children]
         except BaseException:
             for child in children:
                 removal.remove(child, purge=True)
@@ -247,6 +233,21 @@ def fork(
         with ThreadPoolExecutor(_PARALLEL_STARTS) as pool:
             starts = [pool.submit(contextvars.copy_context().run, _start, child) for child in children]
     return [(child, start.result()) for child, start in zip(children, starts, strict=True)]
+
+
+def inherit(
+    parent: SandboxRecord, child: SandboxRecord, grants: bool, restrict: Callable[[SandboxRecord], None]
+) -> SandboxRecord:
+    """Make a reserved record a fork, with the parent's settings and fewer grants."""
+    with store.changing(child) as child:
+        for step in STEPS:
+            step.fork(parent, child, grants)
+        restrict(child)
+        child.created = time.time()
+        store.replace(child)
+    for step in STEPS:
+        step.listed(child)
+    return child
 
 
 def refuse_shared(parent: SandboxRecord) -> None:

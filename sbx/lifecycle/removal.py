@@ -1,4 +1,4 @@
-"""Removing a sandbox, bringing one back from the trash, and emptying the trash."""
+"""Removing a sandbox, and emptying the trash."""
 
 import contextlib
 import shutil
@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from sbx.audit.log import note
 from sbx.base import events, files, paths
-from sbx.base.errors import NotFoundError, SbxError, explain
+from sbx.base.errors import SbxError, explain
 from sbx.base.process import Process
 from sbx.config.settings import load_settings
 from sbx.lifecycle.steps import STEPS
@@ -18,12 +18,6 @@ from sbx.vm import snapshots, status
 from sbx.vm.calls import force_stop
 
 Entry = store.Trashed | snapshots.TrashedSnapshot
-
-
-def unsaved_work(sandbox: SandboxRecord) -> str | None:
-    if sandbox.created is None:
-        return None
-    return "; ".join(filter(None, (step.unsaved_work(sandbox) for step in STEPS))) or None
 
 
 def remove(
@@ -136,31 +130,3 @@ def expire_trash() -> None:
     for each in due:
         purge(each, "expired")
         events.notice(f'"{each.name}" was past the limits of the trash, and is deleted.')
-
-
-def restore(name: str | None) -> SandboxRecord:
-    """It comes back with no more access than a fork would have."""
-    with store.trash_lock():
-        if not (found := matching_in_trash(name)):
-            what = "no sandbox of this project" if name is None else f'no sandbox "{name}"'
-            raise NotFoundError(f"the trash holds {what}", "`sbx ls --trash` lists it")
-        entry = found[0]
-        try:
-            record = SandboxRecord.load(entry.folder / "sandbox.json")
-        except FileNotFoundError:
-            raise SbxError(f"{entry.folder} has no sandbox.json", "put it back, and try again") from None
-        # While it is still in the trash, so that an interruption cannot leave it with its grants.
-        for step in STEPS:
-            step.withdraw(entry)
-        with store.catalogue_lock():
-            others = store.scan()[0]
-            if store.lookup(record.name):
-                record.name = store.free_name(record.name)
-            record.primary &= not any(each.primary and each.project == record.project for each in others)
-            record.temporary, record.skips_trash, record.include = False, False, []
-            record.save(entry.folder / "sandbox.json")
-            note(record, "lifecycle", event="undo-remove")
-            entry.folder.rename(record.folder)
-    for step in STEPS:
-        step.listed(record)
-    return record

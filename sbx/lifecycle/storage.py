@@ -10,13 +10,16 @@ from pathlib import Path
 import msgspec
 
 from sbx.agents import install, profile, records
+from sbx.audit.log import note
 from sbx.base import files, paths
-from sbx.base.errors import SbxError
+from sbx.base.errors import NotFoundError, SbxError
 from sbx.config.settings import load_settings
 from sbx.environment import setups
 from sbx.images import store as images
 from sbx.lifecycle import reconcile, removal
+from sbx.lifecycle.steps import STEPS
 from sbx.sandbox import store
+from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
 from sbx.vm import domain, host, snapshots
 from sbx.vm.records import snapshots_dir
@@ -116,8 +119,31 @@ def list_trash() -> list[TrashedInfo]:
 
 @forwarded("storage.restore", cluster="restore")
 def restore(name: str | None) -> str:
-    """Bring back the last one of that name or project, without its grants. Returns its name."""
-    return removal.restore(name).name
+    """Bring back the last one of that name or project, with no more access than a fork. Returns its name."""
+    with store.trash_lock():
+        if not (found := removal.matching_in_trash(name)):
+            what = "no sandbox of this project" if name is None else f'no sandbox "{name}"'
+            raise NotFoundError(f"the trash holds {what}", "`sbx ls --trash` lists it")
+        entry = found[0]
+        try:
+            record = SandboxRecord.load(entry.folder / "sandbox.json")
+        except FileNotFoundError:
+            raise SbxError(f"{entry.folder} has no sandbox.json", "put it back, and try again") from None
+        # While it is still in the trash, so that an interruption cannot leave it with its grants.
+        for step in STEPS:
+            step.withdraw(entry)
+        with store.catalogue_lock():
+            others = store.scan()[0]
+            if store.lookup(record.name):
+                record.name = store.free_name(record.name)
+            record.primary &= not any(each.primary and each.project == record.project for each in others)
+            record.temporary, record.skips_trash, record.include = False, False, []
+            record.save(entry.folder / "sandbox.json")
+            note(record, "lifecycle", event="undo-remove")
+            entry.folder.rename(record.folder)
+    for step in STEPS:
+        step.listed(record)
+    return record.name
 
 
 @forwarded("storage.purge", cluster="purge")

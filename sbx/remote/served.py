@@ -29,7 +29,7 @@ from sbx.base.errors import (
 from sbx.base.values import Mode, checked_name
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
-from sbx.lifecycle import changes, listing, removal
+from sbx.lifecycle import changes, listing, removal, storage
 from sbx.lifecycle import operations as lifecycle
 from sbx.lifecycle.reconcile import reconcile
 from sbx.mcp.grants import McpGrants, grants_path
@@ -180,8 +180,8 @@ def restore_removed(which: str, name: str) -> None:
     """Bring a pod's sandbox back under this name."""
     if sandbox := store.lookup(which):  # `rm` could not reach the pod, so it still has its grants
         removal.remove(sandbox)
-    if (sandbox := removal.restore(which)).name != name:
-        changes.rename(sandbox, name)
+    if (restored := storage.restore(which)) != name:
+        changes.rename(restored, name)
 
 
 @for_clients("client.workspace")

@@ -34,11 +34,6 @@ class Spec(Options, kw_only=True):
     for_editor: bool = False
     # The text of sbx.toml to follow from now on. What the earlier text granted is taken back.
     project_file: str | None = None
-    # The sandbox that a new one is a fork of. It gets that one's settings, with fewer grants.
-    parent: SandboxRecord | None = None
-    inherit_grants: bool = False
-    # Takes further authority from a fork, before it counts as made.
-    restrict: Callable[[SandboxRecord], None] | None = None
     # Without this, a mount or a hidden glob that an existing sandbox lacks is an error.
     reshare: bool = False
     # Mounts to end, each by its host's or its guest's path, and globs to hide no longer.
@@ -118,10 +113,6 @@ class Step:
 
     def withdraw(self, sandbox: SandboxRecord) -> None:
         """Take back all grants of a sandbox that is about to leave the trash."""
-
-    def unsaved_work(self, sandbox: SandboxRecord) -> str | None:
-        """What removing the sandbox would lose, in a few words."""
-        return None
 
     def removed(self, sandbox: SandboxRecord) -> None:
         """Drop whatever is kept outside `sandbox.folder`, which still exists."""

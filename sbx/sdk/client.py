@@ -347,7 +347,7 @@ class Sandbox(Closing):
 
     def upgrade(self, *, image: str | None = None, rebuild: bool = False) -> None:
         """As `sbx upgrade`. Running programs end."""
-        self._call(api.lifecycle.upgrade, self.id, Options(image=image), rebuild=rebuild, confirmed=True)
+        self._call(api.changes.upgrade, self.id, Options(image=image), rebuild=rebuild, confirmed=True)
 
     def remove(self, *, force: bool = False, purge: bool = False) -> None:
         """To the trash, unless `purge`. Without `force`, unpulled work raises UnsavedWorkError."""

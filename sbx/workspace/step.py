@@ -64,28 +64,6 @@ class WorkspaceStep(Step):
 
             seed.rename_branch(child, access.scripts_of(child))
 
-    def unsaved_work(self, sandbox: SandboxRecord) -> str | None:
-        if sandbox.workspace == "sync":
-            return _unsynced(sandbox)
-        if sandbox.workspace != "clone":
-            return None
-        from sbx.vm import lineage
-        from sbx.workspace.clone import pull
-
-        try:
-            if clone.is_unfinished(sandbox):
-                return None if Workspace.of(sandbox).pristine else "whatever is in its unfinished clone"
-            with access.cloned_work(sandbox, _TIMEOUT) as works:
-                unsaved = pull.unsaved(works)
-            snapshots = lineage.left_behind(sandbox)
-        except SbxError as error:
-            return f"whatever is in its clone, which cannot be checked ({error.message})"
-        parts = [f"{unsaved} (not pulled)"] if unsaved else []
-        if snapshots:
-            noun = "snapshots" if len(snapshots) > 1 else "snapshot"
-            parts.append(f"whatever is only in the {noun} {some(snapshots)}")
-        return "; ".join(parts) or None
-
     def removed(self, sandbox: SandboxRecord) -> None:
         access.final_check(sandbox)
 
@@ -114,6 +92,32 @@ class WorkspaceStep(Step):
             f"Also shared: {each.host} at {each.guest}{', read-only' if each.read_only else ''}"
             for each in sandbox.mounts
         ]
+
+
+def unsaved_work(sandbox: SandboxRecord) -> str | None:
+    """What removing the sandbox would lose, in a few words."""
+    if sandbox.created is None:
+        return None
+    if sandbox.workspace == "sync":
+        return _unsynced(sandbox)
+    if sandbox.workspace != "clone":
+        return None
+    from sbx.vm import lineage
+    from sbx.workspace.clone import pull
+
+    try:
+        if clone.is_unfinished(sandbox):
+            return None if Workspace.of(sandbox).pristine else "whatever is in its unfinished clone"
+        with access.cloned_work(sandbox, _TIMEOUT) as works:
+            unsaved = pull.unsaved(works)
+        snapshots = lineage.left_behind(sandbox)
+    except SbxError as error:
+        return f"whatever is in its clone, which cannot be checked ({error.message})"
+    parts = [f"{unsaved} (not pulled)"] if unsaved else []
+    if snapshots:
+        noun = "snapshots" if len(snapshots) > 1 else "snapshot"
+        parts.append(f"whatever is only in the {noun} {some(snapshots)}")
+    return "; ".join(parts) or None
 
 
 def _unsynced(sandbox: SandboxRecord) -> str | None:

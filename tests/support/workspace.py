@@ -7,7 +7,7 @@ from pathlib import Path
 from sbx.workspace import access, guest_commands
 from sbx.workspace.guest_scripts import GuestScripts
 from sbx.workspace.journal import Journal
-from sbx.workspace.step import IncludeStep, ShareStep, WorkspaceStep
+from sbx.workspace.step import IncludeStep, ShareStep, WorkspaceStep, unsaved_work
 from tests.support.inline import change_of, stopped_sandbox
 
 LFS_SETTINGS = (
@@ -91,4 +91,4 @@ class Bench:
         return sandbox
 
     def unsaved(self):
-        return WorkspaceStep().unsaved_work(self.sandbox)
+        return unsaved_work(self.sandbox)

@@ -128,7 +128,7 @@ def without_a_vm(monkeypatch):
     monkeypatch.setattr(reconcile, "reconcile", reconciled)
     monkeypatch.setattr("sbx.cli.run.introduce", lambda _: None)
     monkeypatch.setattr("sbx.cli.run.run_attached", lambda *_: Outcome(0))
-    monkeypatch.setattr("sbx.lifecycle.removal.unsaved_work", lambda _: None)
+    monkeypatch.setattr("sbx.workspace.step.unsaved_work", lambda _: None)
 
 
 @pytest.mark.parametrize("mode", ["sync", "mount", "clone", "none"])

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sbx.audit import reader
 from sbx.base.errors import SbxError
 from sbx.lifecycle import removal
-from sbx.lifecycle.reconcile import reconcile
+from sbx.lifecycle.reconcile import inherit, reconcile
 from sbx.mcp.grants import Offer, load_grants
 from sbx.policy.presets import Registries
 from sbx.ports.record import published
@@ -252,7 +252,7 @@ def fork_of(parent, inherit_grants=False):
     child = replace(parent, id=store.new_id(), name="fork", primary=False, created=None, parent=parent.name)
     child.folder.mkdir()
     child.store()
-    return reconcile(child, Spec(parent=parent, inherit_grants=inherit_grants, start=False)).sandbox
+    return inherit(parent, child, inherit_grants, lambda _: None)
 
 
 def reached_by(name):
