@@ -139,17 +139,11 @@ def wait(trial: Which = None, as_json: Json = False) -> int:
         output.notice("The attempts go on. `sbx try wait` returns to them, and `sbx try discard` ends them.")
         raise
     _show_trial(found, as_json)
-    good = [
-        each.number
-        for each in found.attempts
-        if (each.check == "passed" if found.check else each.result and each.result.files)
-    ]
-    if found.accepted is None:
-        number = good[0] if good else 1
-        steps = f"`sbx try diff {number}`, then `sbx try accept {number}`"
-        output.notice(
-            f"Next: {steps}." if good else "No attempt succeeded. `sbx try show 1` shows the first."
-        )
+    good = [each.number for each in found.attempts if each.has_succeeded(bool(found.check))]
+    if found.accepted is None and good:
+        output.notice(f"Next: `sbx try diff {good[0]}`, then `sbx try accept {good[0]}`.")
+    elif found.accepted is None:
+        output.notice("No attempt succeeded. `sbx try show 1` shows the first.")
     return int(not good)
 
 
@@ -210,10 +204,8 @@ def show(number: Number, trial: Which = None, as_json: Json = False) -> None:
     found, review = api.attempts.info(trial), api.attempts.review(trial, number)
     said = {of: list(plain_lines(api.attempts.output(found.id, number, of))) for of in _LOGS}
     if as_json:
-        flagged = {"flags": [each._asdict() for each in review.flags]}
-        output.as_json(
-            output.fields(review) | flagged | {f"{of}_output": "\n".join(each) for of, each in said.items()}
-        )
+        printed = {f"{of}_output": "\n".join(each) for of, each in said.items()}
+        output.as_json(output.fields(review) | {"flags": [each._asdict() for each in review.flags]} | printed)
         return
     output.table(HEADINGS, [cells(found, review.attempt)])
     sections = {

@@ -33,6 +33,7 @@ _SANDBOXES = ("NAME", "STATE", "MEMORY", "ALLOWED", "DENIED", "HELD", "SENT", "R
 _ATTEMPTS = ("TRIAL", *attempts.HEADINGS)
 _KEYS = "up/down choose   o allow once   a allow always   d deny   q quit"
 _ATTEMPT_KEYS = "For an attempt:   v view its diff   t attach   y accept"
+_ALWAYS = "a allows it from now on, where that is possible"
 _COMMANDS = {"v": "diff", "t": "attach", "y": "accept"}
 
 
@@ -71,9 +72,9 @@ class Board:
         requests = [(each.sandbox_id, each.item.id) for each in self.items]
         return requests + [(trial.id, str(each.number)) for trial, each in self._attempts]
 
-    def _place(self) -> int | None:
-        """Among the requests, and then the attempts."""
-        return self._keys.index(self._chosen) if self._chosen in self._keys else None
+    def _place(self) -> int:
+        """Among the requests, and then the attempts. -1 if nothing is chosen."""
+        return self._keys.index(self._chosen) if self._chosen in self._keys else -1
 
     def press(self, keys: Sequence[str]) -> list[str] | None:
         """Returns the arguments of an sbx command to run, if any.
@@ -85,13 +86,13 @@ class Board:
             for key in keys:
                 self._move(_MOVES[key])
         elif len(keys) == 1 and keys[0] in _ANSWERS:
-            if place is None or place >= len(self.items):
+            if not 0 <= place < len(self.items):
                 raise SbxError("no request is chosen", "choose one with the arrow keys")
             self.message = policy.answer(self.items[place], _ANSWERS[keys[0]])
             self._chosen = None
             self.refresh()
         elif len(keys) == 1 and keys[0] in _COMMANDS:
-            if place is None or place < len(self.items):
+            if place < len(self.items):
                 raise SbxError("no attempt is chosen", "choose one with the arrow keys")
             trial, number = self._keys[place]
             return ["try", _COMMANDS[keys[0]], number, "--trial", trial]
@@ -99,8 +100,7 @@ class Board:
 
     def _move(self, step: int) -> None:
         if keys := self._keys:
-            place = self._place()
-            self._chosen = keys[0 if place is None else min(max(place + step, 0), len(keys) - 1)]
+            self._chosen = keys[min(max(self._place() + step, 0), len(keys) - 1)]
             self.message = ""
 
     def as_data(self) -> dict[str, Any]:
@@ -138,32 +138,29 @@ class Board:
         from rich.text import Text
 
         place, notes = self._place(), [*self._problems()[:2], self.message]
-        attempt_rows = self._render_attempts(None if place is None else place - len(self.items), height // 3)
-        place = place if place is not None and place < len(self.items) else None
-        if place is not None:
+        attempt_rows: list[RenderableType] = []
+        if cells := self._attempt_cells():
+            shown = _scrolled(_ATTEMPTS, cells, place - len(self.items), height // 3)
+            attempt_rows = [Text(_ATTEMPT_KEYS, style="dim", no_wrap=True), shown, Text()]
+            height -= min(len(cells), height // 3) + 3
+        if 0 <= place < len(self.items):
             item = self.items[place].item
-            lasting = (
-                f"a adds: {item.remedy}" if item.remedy else "a allows it from now on, where that is possible"
-            )
-            notes += [
-                item.summary,
-                item.reason,
-                lasting if item.remedy or item.state != "denied" else item.hint,
-            ]
-        height -= min(len(self._attempts), height // 3) + 3 if attempt_rows else 0
+            otherwise = item.hint if item.state == "denied" else _ALWAYS
+            notes += [item.summary, item.reason, f"a adds: {item.remedy}" if item.remedy else otherwise]
+        else:
+            place = -1
         running_first = sorted(self._sandbox_cells(), key=lambda cells: cells[1] != "running")
         sandboxes = running_first[: max(height // 3, 1)]
         room = max(height - len(sandboxes) - 6 - 2 * len(notes), 1)
-        first = max((place or 0) - room + 1, 0)
-        requests = list(map(policy.request_cells, self.items[first : first + room]))
-        hidden = len(self.rows) - len(sandboxes) + len(self.items) - len(requests)
+        requests = list(map(policy.request_cells, self.items))
+        hidden = len(self.rows) - len(sandboxes) + max(len(requests) - room, 0)
         return Group(
             Text(f"{_KEYS}   ({hidden} more)" if hidden else _KEYS, style="dim", no_wrap=True),
             output.rich_table(_SANDBOXES, sandboxes)
             if sandboxes
             else Text("There is no sandbox. `sbx run` makes one."),
             Text(),
-            output.rich_table(policy.REQUEST_HEADINGS, requests, None if place is None else place - first)
+            _scrolled(policy.REQUEST_HEADINGS, requests, place, room)
             if requests
             else Text(policy.NO_REQUESTS),
             Text(),
@@ -171,16 +168,11 @@ class Board:
             *(Text(one_line(note)) for note in notes if note),
         )
 
-    def _render_attempts(self, place: int | None, room: int) -> "list[RenderableType]":
-        from rich.text import Text
 
-        if not (cells := self._attempt_cells()):
-            return []
-        first = max((place or 0) - room + 1, 0)
-        shown = output.rich_table(
-            _ATTEMPTS, cells[first : first + room], None if place is None else place - first
-        )
-        return [Text(_ATTEMPT_KEYS, style="dim", no_wrap=True), shown, Text()]
+def _scrolled(names: Sequence[str], rows: Sequence[Sequence[object]], at: int, room: int) -> "RenderableType":
+    """A table of `room` rows, with the chosen one among them. None is chosen if `at` is negative."""
+    first = max(at - room + 1, 0)
+    return output.rich_table(names, rows[first : first + room], at - first)
 
 
 app = typer.Typer()

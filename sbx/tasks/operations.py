@@ -12,7 +12,6 @@ import msgspec
 from msgspec.structs import asdict
 
 from sbx.agents import model_access, profile
-from sbx.agents.model_access import offer_environment
 from sbx.audit.actions import Ledger
 from sbx.audit.log import note
 from sbx.base import events, files, paths
@@ -21,7 +20,6 @@ from sbx.base.text import one_line
 from sbx.config.options import Options
 from sbx.config.settings import layered, load_settings
 from sbx.lifecycle import reconcile, removal
-from sbx.lifecycle.reconcile import refuse_shared
 from sbx.policy.approvals import send_action
 from sbx.ports import step as ports_step
 from sbx.ports.record import published
@@ -46,13 +44,13 @@ _MAX_TASK = 100_000
 class Review(msgspec.Struct, kw_only=True):
     attempt: Attempt
     # The newest first, each as its short id and its subject.
-    commits: list[str]
-    files: list[str]
+    commits: list[str] = []
+    files: list[str] = []
     # The changed files that will later run on the host or in CI.
-    flags: list[Flag]
+    flags: list[Flag] = []
     actions: list[ActionInfo]
     # Whether the commit also has edits that were uncommitted in the project.
-    has_your_edits: bool
+    has_your_edits: bool = False
 
 
 @forwarded("attempts.info", cluster="trial_info")
@@ -190,9 +188,7 @@ def review(trial: str | None, number: int) -> Review:
     found = record.find(trial)
     attempt = found.attempt(number)
     if attempt.result is None:
-        return Review(
-            attempt=attempt, commits=[], files=[], flags=[], actions=_actions(attempt), has_your_edits=False
-        )
+        return Review(attempt=attempt, actions=_actions(attempt))
     commit = attempt.result.commit
     with results.opened(found) as source:
         work = Work(source, commit, trees.tree_of(source.scratch, commit), {}, [])
@@ -264,8 +260,7 @@ def accept(
         raise SbxError(
             f"attempt {number} is {result.commit[:10]}, not {expect[:10]}", "`sbx try ls` lists them"
         )
-    is_good = attempt.check == "passed" if found.check else result.files
-    if not (force or found.accepted == number or is_good):
+    if not (force or found.accepted == number or attempt.has_succeeded(bool(found.check))):
         why = "has not passed the check" if result.files else "changed nothing"
         raise SbxError(f"attempt {number} {why}", f"see `sbx try show {number}`, or pass --force")
     with record.editing(found.id) as stored, results.opened(found) as source:
@@ -336,7 +331,7 @@ def _send_actions(attempt: Attempt, digests: list[str]) -> None:
     try:
         for digest in (each for each in digests if not ledger.outcome(each)):
             start_machine(sandbox)
-            offer_environment(sandbox)
+            model_access.offer_environment(sandbox)
             try:
                 send_action(sandbox, digest)
             except SbxError as error:
@@ -379,7 +374,7 @@ def _prepare(trial: Trial, options: Options) -> None:
     spec = Spec(**wanted, project=Path(trial.project), default_agent=True, takes_login=options.auth != "key")
     events.notice("Preparing the machine that every attempt starts from")
     base = reconcile.create(spec, trial.base, exact=True).sandbox
-    refuse_shared(base)
+    reconcile.refuse_shared(base)
     if opened := published(base):
         ports_step.unpublish(base, *opened)
     for name in others:

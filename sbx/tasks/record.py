@@ -85,6 +85,9 @@ class Attempt(msgspec.Struct, kw_only=True):
     # Why it waits, or why it has no result or no verdict.
     note: str = ""
 
+    def has_succeeded(self, is_checked: bool) -> bool:
+        return self.check == "passed" if is_checked else bool(self.result and self.result.files)
+
 
 class Trial(files.Document, kw_only=True):
     id: str

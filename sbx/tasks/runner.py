@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import msgspec
@@ -29,20 +28,10 @@ from sbx.lifecycle import reconcile, removal
 from sbx.mcp.grants import grants_path
 from sbx.policy.store import deny_everything, set_rules
 from sbx.proxy.step import authority_path
-from sbx.sandbox import store
+from sbx.sandbox import sessions, store
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.sessions import (
-    AttachedSession,
-    ExecSpec,
-    Exit,
-    Input,
-    SessionInfo,
-    exec_program,
-    read_output,
-)
 from sbx.sandbox.setup import RUN_COMMAND, Container, GuestHooks
 from sbx.secrets import bindings, grants
-from sbx.secrets.grants import SigningGrant
 from sbx.tasks import record, results
 from sbx.tasks.record import Attempt, Trial, Verdict
 from sbx.vm import host
@@ -63,37 +52,11 @@ _URGENCY = ("running", "checking", "queued")
 _OVERTIME = 300
 # Counting denials and tokens reads the whole trail, so a long one is counted less often.
 _COUNTING_SHARE = 0.02
+_Restriction = Callable[[SandboxRecord], None]
 
 
 def judge_name(attempt: Attempt) -> str:
     return f"{attempt.sandbox}-check"
-
-
-def _fork(
-    trial: Trial,
-    name: str,
-    restrict: Callable[[SandboxRecord], None],
-    grant: bool,
-    owner: contextlib.ExitStack | None = None,
-) -> SandboxRecord:
-    if left := store.lookup(name):  # by a runner that died
-        removal.remove(left, purge=True)
-
-    def held(child: SandboxRecord) -> None:
-        child.holds_writes = True
-        restrict(child)
-
-    if not (base := store.lookup(trial.base_id or trial.base)):
-        raise SbxError(f'the prepared sandbox "{trial.base}" is gone', "discard the trial, and try again")
-    while not host.has_memory_for(base.memory // 4):
-        time.sleep(1)
-    # By its id, in case the user has taken another snapshot with that label.
-    ((child, error),) = reconcile.fork(
-        base, [name], trial.snapshot, grant, owner, share_memory=True, restrict=held
-    )
-    if error:
-        raise error
-    return child
 
 
 def _drop_agents(child: SandboxRecord, but: str | None) -> None:
@@ -106,38 +69,6 @@ def _drop_agents(child: SandboxRecord, but: str | None) -> None:
                 note(child, "secret", event="revoked", secret=prepared.key)
     with records.SandboxAgents.editing(child) as roster:
         roster.agents = {name: each for name, each in agents.items() if name == but}
-
-
-def fork_for_attempt(trial: Trial, attempt: Attempt) -> SandboxRecord:
-    """It has the prepared machine's grants, and no other agent's key."""
-
-    def restrict(child: SandboxRecord) -> None:
-        _drop_agents(child, but=attempt.agent)
-        child.agent = attempt.agent
-        if key := records.prepared(child)[attempt.agent].key:
-            grants.renew(child, key)
-        # Whatever ran in the prepared machine may have loaded its CA for good.
-        if not (GuestHooks.file(child).exists() or Container.of(child).source):
-            authority_path(child).unlink(missing_ok=True)
-        with Workspace.editing(child) as workspace:
-            workspace.subject = one_line(trial.task.strip().partition("\n")[0], 200)
-
-    return _fork(trial, attempt.sandbox, restrict, grant=True)
-
-
-def fork_for_judge(trial: Trial, attempt: Attempt, owner: contextlib.ExitStack) -> SandboxRecord:
-    """It has no secret and no MCP server, and goes when `owner` closes."""
-
-    def restrict(child: SandboxRecord) -> None:
-        _drop_agents(child, but=None)
-        for name in grants.revoke_all(child):
-            note(child, "secret", event="revoked", secret=name)
-        grants_path(child).unlink(missing_ok=True)
-        (child.folder / SigningGrant.NAME).unlink(missing_ok=True)
-        if not trial.check_network:
-            deny_everything(child)
-
-    return _fork(trial, judge_name(attempt), restrict, grant=trial.check_network, owner=owner)
 
 
 def start(trial: Trial) -> None:
@@ -199,11 +130,8 @@ def activity(sandbox_id: str) -> dict[str, Any]:
     for each in reader.records(sandbox_id, ["egress", "egress-result", "mcp"]):
         tokens += each.get("tokens", 0)
         is_held = each.get("approval") or each.get("rule") == "held"
-        if (
-            each.get("decision") == "deny"
-            and not is_held
-            and f"{each.get('host')}{each.get('path')}" not in needless
-        ):
+        is_needless = f"{each.get('host')}{each.get('path')}" in needless
+        if each.get("decision") == "deny" and not (is_held or is_needless):
             denials += each.get("count", 1)
     return {"denials": denials, "tokens": tokens or None}
 
@@ -231,7 +159,7 @@ class _Worker:
     def run(self) -> None:
         try:
             if self._attempt.state == "queued":
-                sandbox = fork_for_attempt(self._trial, self._attempt)
+                sandbox = self._fork(self._attempt.sandbox, self._restrict_attempt, grant=True)
                 self._update(state="running", sandbox_id=sandbox.id, started=time.time(), note="")
             if self._attempt.state == "running":
                 self._work(store.require(self._attempt.sandbox_id))
@@ -251,6 +179,52 @@ class _Worker:
                 state="finished", check=verdict, note=one_line(why), ended=self._attempt.ended or time.time()
             )
 
+    def _fork(
+        self, name: str, restrict: _Restriction, grant: bool, owner: contextlib.ExitStack | None = None
+    ) -> SandboxRecord:
+        """With an `owner`, the child goes when that closes."""
+        trial = self._trial
+        if left := store.lookup(name):  # by a runner that died
+            removal.remove(left, purge=True)
+
+        def held(child: SandboxRecord) -> None:
+            child.holds_writes = True
+            restrict(child)
+
+        if not (base := store.lookup(trial.base_id or trial.base)):
+            raise SbxError(f'the prepared sandbox "{trial.base}" is gone', "discard the trial, and try again")
+        while not host.has_memory_for(base.memory // 4):
+            time.sleep(1)
+        # By its id, in case the user has taken another snapshot with that label.
+        ((child, error),) = reconcile.fork(
+            base, [name], trial.snapshot, grant, owner, share_memory=True, restrict=held
+        )
+        if error:
+            raise error
+        return child
+
+    def _restrict_attempt(self, child: SandboxRecord) -> None:
+        """It has the prepared machine's grants, and no other agent's key."""
+        _drop_agents(child, but=self._attempt.agent)
+        child.agent = self._attempt.agent
+        if key := records.prepared(child)[self._attempt.agent].key:
+            grants.renew(child, key)
+        # Whatever ran in the prepared machine may have loaded its CA for good.
+        if not (GuestHooks.file(child).exists() or Container.of(child).source):
+            authority_path(child).unlink(missing_ok=True)
+        with Workspace.editing(child) as workspace:
+            workspace.subject = one_line(self._trial.task.strip().partition("\n")[0], 200)
+
+    def _restrict_judge(self, child: SandboxRecord) -> None:
+        """It has no secret and no MCP server."""
+        _drop_agents(child, but=None)
+        for name in grants.revoke_all(child):
+            note(child, "secret", event="revoked", secret=name)
+        grants_path(child).unlink(missing_ok=True)
+        (child.folder / grants.SigningGrant.NAME).unlink(missing_ok=True)
+        if not self._trial.check_network:
+            deny_everything(child)
+
     def _work(self, sandbox: SandboxRecord) -> None:
         if not self._attempt.ending:
             ended = self._await_agent(sandbox)
@@ -267,11 +241,13 @@ class _Worker:
         # The user's arguments come after a subcommand, and before the flag that takes the task.
         at = int(not own[0].startswith("-") and len(own) > 1)
         argv, env = launch(sandbox, name, [*own[:at], *trial.arguments, *own[at:]], interactive=False)
-        spec = ExecSpec(argv, sandbox.guest_root, env=env, timeout=trial.timeout, detach=True, label=_LABEL)
+        spec = sessions.ExecSpec(
+            argv, sandbox.guest_root, env=env, timeout=trial.timeout, detach=True, label=_LABEL
+        )
         spec.is_run = spec.inside = True
-        exec_program(sandbox, spec)
+        sessions.exec_program(sandbox, spec)
 
-    def _await_agent(self, sandbox: SandboxRecord) -> Exit | None:
+    def _await_agent(self, sandbox: SandboxRecord) -> sessions.Exit | None:
         """None if its machine stopped first."""
         if not any(reader.records(sandbox.id, ["command"], where=lambda each: "run" in each)):
             self._start_agent(sandbox)
@@ -279,17 +255,17 @@ class _Worker:
             try:
                 if (session := _session(sandbox)) is None:
                     return None
-                self._follow(sandbox, session.id, self._trial.log(self._attempt.number, "agent"))
+                self._follow(sandbox, session.id)
                 return ended.exit if (ended := _session(sandbox)) else None
             except SbxError as error:
                 log.warning("attempt %d: %s", self._attempt.number, error.message)
         return None
 
-    def _follow(self, sandbox: SandboxRecord, session: str, path: Path) -> None:
+    def _follow(self, sandbox: SandboxRecord, session: str) -> None:
         start, next_count = 0, 0.0
-        with path.open("wb") as file:
+        with self._trial.log(self._attempt.number, "agent").open("wb") as file:
             while True:
-                piece = read_output(sandbox, session, start, wait=True)
+                piece = sessions.read_output(sandbox, session, start, wait=True)
                 _append(file, piece.data)
                 if piece.ended:
                     return
@@ -306,24 +282,24 @@ class _Worker:
     def _judge(self, commit: str) -> Verdict:
         trial, attempt = self._trial, self._attempt
         with contextlib.ExitStack() as owner:
-            judge = fork_for_judge(trial, attempt, owner)
+            judge = self._fork(judge_name(attempt), self._restrict_judge, trial.check_network, owner)
             owner.callback(removal.remove, judge, purge=True)
             with results.opened(trial) as source:
                 scripts = scripts_in(judge, timeout=trial.check_timeout)
                 seed.check_out(source, scripts, results.judged_commit(trial, source, commit))
             argv = ["sh", "-c", f"exec {RUN_COMMAND} 2>&1", "check", trial.check or ""]
-            spec = ExecSpec(argv, judge.guest_root, timeout=trial.check_timeout, inside=True)
+            spec = sessions.ExecSpec(argv, judge.guest_root, timeout=trial.check_timeout, inside=True)
             with (
                 trial.log(attempt.number, "check").open("wb") as file,
-                AttachedSession(*exec_program.open(judge, spec)) as session,
+                sessions.AttachedSession(*sessions.exec_program.open(judge, spec)) as session,
             ):
-                ended = session.relay(Input.of(b""), lambda _, data: _append(file, data))
+                ended = session.relay(sessions.Input.of(b""), lambda _, data: _append(file, data))
         if ended.status and not trial.check_network and any(reader.records(judge.id, ["egress"], last=1)):
             self._update(note="the check wanted the network: see --check-network")
         return "timeout" if ended.reason == "timeout" else "failed" if ended.status else "passed"
 
 
-def _session(sandbox: SandboxRecord) -> SessionInfo | None:
+def _session(sandbox: SandboxRecord) -> sessions.SessionInfo | None:
     return next((each for each in user_programs(sandbox) if each.label == _LABEL), None)
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from sbx.tree import ignoring, nofollow
 from sbx.tree.git_values import common_dir, git_dir_of
-from sbx.tree.ignoring import Rules
 from sbx.tree.reading import Reader
 
 
@@ -16,7 +15,7 @@ class Place(NamedTuple):
     # The folder of the nearest repository, or the top.
     repository: str = ""
     # The rules in force, the strongest first, each with the length of its folder's path and slash.
-    rules: tuple[tuple[int, Rules], ...] = ()
+    rules: tuple[tuple[int, ignoring.Rules], ...] = ()
     is_ignored: bool = False
     # Whether it is in a linked worktree, which is a project of its own.
     is_worktree: bool = False
@@ -109,12 +108,8 @@ class Places:
             return place
         if self._folder.stat(f"{prefix}.git") and (git_dir := git_dir_of(f"{self._folder.top}/{folder}")):
             common = common_dir(git_dir)
-            if (
-                "/worktrees/" in git_dir
-                and folder
-                and common == git_dir
-                and not os.path.isdir(f"{git_dir}/objects")
-            ):
+            looks_linked = folder and "/worktrees/" in git_dir
+            if looks_linked and common == git_dir and not os.path.isdir(f"{git_dir}/objects"):
                 common = ""  # a worktree that is being made, or whose repository is gone
             if common and not os.path.lexists(f"{git_dir}/HEAD"):
                 self._incomplete[folder] = git_dir
@@ -125,11 +120,8 @@ class Places:
                 listed = nofollow.read(exclude := os.path.realpath(f"{common}/info/exclude"))
                 own = os.fsdecode(listed or b"")
                 unread = listed is None and os.path.isfile(exclude)  # it may ignore anything
-                rules = (
-                    ignoring.parse("*" if unread else own),
-                    ignoring.parse(self.excluded_in(folder, own)),
-                    self._weakest,
-                )
+                texts = "*" if unread else own, self.excluded_in(folder, own)
+                rules = *map(ignoring.parse, texts), self._weakest
                 place = Place(folder, tuple((len(prefix), each) for each in rules if each.rules))
         if place.is_ignored:
             return place

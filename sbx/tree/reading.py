@@ -19,7 +19,7 @@ from typing import IO
 
 from sbx.tree import nofollow, versions
 from sbx.tree.inotify import libc
-from sbx.tree.versions import ABSENT, CHUNK, IGNORED, IGNORED_FOLDER, HeldError, Item
+from sbx.tree.versions import ABSENT, CHUNK, IGNORED, IGNORED_FOLDER, HeldError, Item, chunks_of
 
 SQLITE = b"SQLite format 3\0"
 COMPANIONS = ("-wal", "-shm", "-journal")
@@ -245,7 +245,7 @@ class Reader:
             if unchanged and was == stamp(found):
                 return Item(path, version)
             copy = self.buffer(found.st_size) if copying else None
-            version = versions.of(versions.kind_of(found.st_mode), _chunks(file, found.st_size), copy)
+            version = versions.of(versions.kind_of(found.st_mode), chunks_of(file, found.st_size), copy)
             after = os.fstat(file.fileno())
             if stamp(after) != stamp(found) and not (is_log and after.st_size >= found.st_size):
                 raise HeldError("the database is in use" if is_database else CHANGED)
@@ -283,10 +283,3 @@ def identity_of(path: str, parent: int = -1) -> str:
         return ""
     known, inode, seconds, rest = struct.unpack_from("I28xQ40xqI", answer)
     return f"{inode}:{seconds * 10**9 + rest if known & _STATX_BIRTH else 0}"
-
-
-def _chunks(file: IO[bytes], left: int) -> Iterator[bytes]:
-    """A file that grows all the time must still end."""
-    while left and (chunk := file.read(min(left, CHUNK))):
-        left -= len(chunk)
-        yield chunk

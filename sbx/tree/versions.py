@@ -7,7 +7,7 @@ folder is like "folder:755". A path that cannot be synced now is "?" and the rea
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
 ABSENT = ""
@@ -41,18 +41,22 @@ class Item(NamedTuple):
     def stored_size(self) -> int:
         """Without the holes of a sparse file."""
         size = self.size()
-        return (
-            min(size, os.fstat(self.content.fileno()).st_blocks * 512)
-            if self.content and size > CHUNK
-            else size
-        )
+        if self.content and size > CHUNK:
+            return min(size, os.fstat(self.content.fileno()).st_blocks * 512)
+        return size
 
-    def chunks(self) -> Iterable[bytes]:
-        content = self.content
-        if not content:
+    def chunks(self, limit: int = 1 << 62) -> Iterable[bytes]:
+        if not self.content:
             return ()
-        content.seek(0)
-        return iter(lambda: content.read(CHUNK), b"")
+        self.content.seek(0)
+        return chunks_of(self.content, limit)
+
+
+def chunks_of(file: IO[bytes], left: int) -> Iterator[bytes]:
+    """A file that grows all the time must still end."""
+    while left and (chunk := file.read(min(left, CHUNK))):
+        left -= len(chunk)
+        yield chunk
 
 
 class HeldError(Exception):

@@ -6,7 +6,6 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Iterator
 
 from sbx.tree import nofollow, reading, versions
 from sbx.tree.inotify import libc
@@ -97,7 +96,7 @@ class Folder(Reader):
         if not old or old.st_nlink > 1 or item.data(len(reading.SQLITE)) == reading.SQLITE:
             return False
         kept = old.st_size
-        is_append = 0 < size - kept <= CHUNK and expected == versions.of(item.version[:3], _start(item, kept))
+        is_append = 0 < size - kept <= CHUNK and expected == versions.of(item.version[:3], item.chunks(kept))
         if is_append:
             with nofollow.open_in(parent, name) as file:
                 if reading.has_writer(file.fileno()):
@@ -106,13 +105,11 @@ class Folder(Reader):
             return False
         how = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | (os.O_APPEND if is_append else 0)
         held.callback(os.close, handle := os.open(name, how, dir_fd=parent))
-        if not (is_append or reading.take_lease(handle, fcntl.F_WRLCK)) or stamp(os.fstat(handle)) != stamp(
-            old
-        ):
+        may_write = is_append or reading.take_lease(handle, fcntl.F_WRLCK)
+        if not may_write or stamp(os.fstat(handle)) != stamp(old):
             return False
-        if size > kept and libc.fallocate(
-            handle, _KEEP_SIZE, ctypes.c_long(kept), ctypes.c_long(size - kept)
-        ):
+        growth = size - kept
+        if growth > 0 and libc.fallocate(handle, _KEEP_SIZE, ctypes.c_long(kept), ctypes.c_long(growth)):
             return False  # a full disk would tear it
         assert item.content
         item.content.seek(kept if is_append else 0)
@@ -207,9 +204,8 @@ class Folder(Reader):
             exchange(parent, name, aside)
             self._discard(parent, name, keep=not _is_untouched(new, item))
             raise HeldError(reading.BUSY)
-        self._discard(
-            parent, name, keep=was_wanted or _identity(os.lstat(aside, dir_fd=parent)) != _identity(old)
-        )
+        keep = was_wanted or _identity(os.lstat(aside, dir_fd=parent)) != _identity(old)
+        self._discard(parent, name, keep)
         if versions.is_folder(item.version):
             self._create(parent, name, item, None)
 
@@ -229,13 +225,6 @@ def _is_untouched(handle: int, item: Item) -> bool:
 
 def _identity(found: os.stat_result) -> tuple[int, ...]:
     return found.st_ino, found.st_size, found.st_mtime_ns
-
-
-def _start(item: Item, size: int) -> Iterator[bytes]:
-    for chunk in item.chunks():
-        yield chunk[:size]
-        if (size := size - len(chunk)) <= 0:
-            return
 
 
 def _set_attributes(handle: int, item: Item) -> None:

@@ -17,9 +17,8 @@ from sbx.tree.reading import CHANGED, Reader
 from sbx.tree.replica import Replica
 from sbx.tree.versions import ABSENT, IGNORED, IGNORED_FOLDER, OWN, HeldError, Item, is_folder
 from sbx.workspace import git
-from sbx.workspace.sync import project_paths
 from sbx.workspace.sync.merge import DELETIONS, OVER_FOLDERS, Step, Waiting, merge
-from sbx.workspace.sync.project_paths import ProjectPaths
+from sbx.workspace.sync.project_paths import ProjectPaths, exposed_by, holds_back
 from sbx.workspace.sync.record import HeldChanges
 from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.treatment import Treatment
@@ -87,35 +86,6 @@ class ConflictCopies:
         return versions.conflict_name(item.path), ABSENT
 
 
-class StoredForms:
-    """What the guest gets of a file with a git filter: the form that the index has, such as ciphertext."""
-
-    def __init__(self, paths: ProjectPaths) -> None:
-        self._paths = paths
-        # By path, the index's entry and the version of its content.
-        self._known: dict[str, tuple[git.Entry | None, str]] = {}
-
-    def __contains__(self, path: str) -> bool:
-        return path in self._known
-
-    def version(self, path: str) -> str:
-        found = self._paths.stored_form(path)
-        entry = found[1] if found else None
-        if path not in self._known or self._known[path][0] != entry:
-            self._known[path] = entry, self.item(path).version
-        return self._known[path][1]
-
-    def item(self, path: str) -> Item:
-        if not (found := self._paths.stored_form(path)):
-            return Item(path, ABSENT)
-        content = found[0].git("cat-file", "blob", found[1].blob)
-        kind = "755" if found[1].mode == git.EXECUTABLE else "644"
-        return Item(path, versions.of(kind, [content]), io.BytesIO(content))
-
-    def forget(self, path: str) -> None:
-        self._known.pop(path, None)
-
-
 _NOT_EMPTY = f"?{os.strerror(errno.ENOTEMPTY)}"
 _WITHHELD = "it was ignored or hidden before; `git add` or `sbx include add` sends it"
 _UNSTAGED = "it was ignored or secret until the sandbox or an undo had git track it; `git add` sends it"
@@ -148,7 +118,8 @@ class FileSync:
         # What the guest is to report in the next round, whatever its rules say.
         self.wanted: set[str] = set()
         self._kept_folders: set[str] = set()
-        self._stored = StoredForms(paths)
+        # For each file with a git filter, the index's entry and the version of its content.
+        self._stored: dict[str, tuple[git.Entry | None, str]] = {}
         self._is_in_bare = bare_repository_test(host.folder)
 
     def _base(self, path: str) -> str:
@@ -169,9 +140,8 @@ class FileSync:
         guest = self.guest.version(path)
         is_news = guest not in (self._base(path), ABSENT) and not versions.is_own(guest)
         is_covered = self.waiting.get(path.rpartition("/")[0], Waiting("?")).why == why
-        self.waiting[path] = Waiting(
-            "" if is_covered and not passing else why, is_news and not is_folder(guest), passing
-        )
+        said = "" if is_covered and not passing else why
+        self.waiting[path] = Waiting(said, is_news and not is_folder(guest), passing)
 
     def run(self, paths: Collection[str]) -> None:
         """Deal with these paths, as both replicas last reported them."""
@@ -215,9 +185,9 @@ class FileSync:
         folder = host != IGNORED and (is_folder(kind) or kind == IGNORED_FOLDER)
         how = self.paths.treatment(path, folder, is_link=versions.is_link(guest))
         if how == Treatment.STORED:
-            host = self._stored.version(path)
+            host = self._stored_version(path)
         else:
-            self._stored.forget(path)
+            self._stored.pop(path, None)
         if not how.reaches_guest and how != Treatment.STORED:
             return self._leave_alone(path, how, host, agreed, forgotten)
         if versions.is_own(host):  # its treatment has changed since it was looked at
@@ -228,9 +198,8 @@ class FileSync:
                 self.wanted.add(path)
                 self.has_more = True
         elif versions.is_held(guest):
-            self.waiting[path] = Waiting(
-                self._unless_covered(path, f"in the sandbox, {guest[1:]}"), True, True
-            )
+            why = self._unless_covered(path, f"in the sandbox, {guest[1:]}")
+            self.waiting[path] = Waiting(why, unsaved=True, passing=True)
         elif versions.is_held(host):
             self._wait(path, self._unless_covered(path, f"on the host, {host[1:]}"), passing=True)
         elif host != guest:
@@ -238,6 +207,21 @@ class FileSync:
         elif host != base:
             agreed[path] = host
         return None
+
+    def _stored_version(self, path: str) -> str:
+        found = self.paths.stored_form(path)
+        entry = found[1] if found else None
+        if path not in self._stored or self._stored[path][0] != entry:
+            self._stored[path] = entry, self._stored_item(path).version
+        return self._stored[path][1]
+
+    def _stored_item(self, path: str) -> Item:
+        """What the guest gets of a file with a git filter: the form in the index, such as ciphertext."""
+        if not (found := self.paths.stored_form(path)):
+            return Item(path, ABSENT)
+        content = found[0].git("cat-file", "blob", found[1].blob)
+        kind = "755" if found[1].mode == git.EXECUTABLE else "644"
+        return Item(path, versions.of(kind, [content]), io.BytesIO(content))
 
     def _unless_covered(self, path: str, why: str) -> str:
         """A folder stands for all that is in it."""
@@ -292,7 +276,7 @@ class FileSync:
         for item in self.guest.read([path] if own else []):
             if item.version != guest:
                 why = CHANGED
-            elif exposed := project_paths.exposed_by(self.paths, item, own):
+            elif exposed := exposed_by(self.paths, item, own):
                 why = f"your git would no longer ignore your {exposed}"
         return why
 
@@ -339,14 +323,13 @@ class FileSync:
         )
 
     def _move_file(self, old: str, new: str, step: Step) -> bool:
-        if step.host_wins:
-            if not self.guest.move(old, new, step.winner):
-                return False
-        else:
+        if not step.host_wins:
             try:
                 self.writer.move_file(old, new, step.winner)
             except (HeldError, OSError):
                 return False
+        elif not self.guest.move(old, new, step.winner):
+            return False
         self._agree({old: ABSENT, new: step.winner})
         return True
 
@@ -432,7 +415,7 @@ class FileSync:
             if step.host == ABSENT:
                 yield Item(path, ABSENT)
             elif path in self._stored:
-                yield self._stored.item(path)
+                yield self._stored_item(path)
             else:
                 yield from self.host.read([path])
 
@@ -447,7 +430,7 @@ class FileSync:
             self.paths.refresh()
             if not self.paths.treatment(path, is_folder(item.version), item).reaches_guest:
                 return CHANGED
-        return _UNSTAGED if project_paths.holds_back(self.paths, item) else None
+        return _UNSTAGED if holds_back(self.paths, item) else None
 
     def _failed(self, side: str, path: str, step: Step, why: str) -> None:
         if why != _NOT_EMPTY:

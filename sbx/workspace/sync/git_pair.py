@@ -39,9 +39,8 @@ from sbx.tree.git_values import (
 from sbx.tree.versions import HeldError, Item, conflict_origin
 from sbx.tree.wire import WireError, checked_path
 from sbx.workspace import git, identity, objects, quarantine
-from sbx.workspace.sync import project_paths
 from sbx.workspace.sync.merge import Plan, Waiting
-from sbx.workspace.sync.project_paths import ProjectPaths
+from sbx.workspace.sync.project_paths import ProjectPaths, in_the_way, own_among
 from sbx.workspace.sync.project_repository import MADE_IN_SANDBOX, ProjectRepository
 from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.treatment import Treatment
@@ -266,9 +265,9 @@ class Objects:
         how = [] if with_history else ["--no-walk"]
         named = objects.lfs_objects_named_in(repository.git, revisions, *how)
         present = sorted(name for name in named if objects.find_lfs_object(name, [repository.common]))
-        lacking = (
-            self._guest.git("lacking", list[str], path=repository.path, names=present) if present else []
-        )
+        if not present:
+            return
+        lacking = self._guest.git("lacking", list[str], path=repository.path, names=present)
         for name in named.intersection(lacking):
             with nofollow.opened(os.path.realpath(f"{repository.common}/{name}")) as file:
                 self._guest.git("write_file", sent=file, path=repository.path, name=name)
@@ -300,9 +299,11 @@ class GitPair:
     ) -> None:
         self._tools, self._repository, self._agreed = tools, repository, agreed
         self._identity, self._trusted = guest.identity, agreed.guest == guest.identity
+        staged = guest.state.staged
+        unwelcome = {path: staged[path] for path in own_among(tools.paths, repository, staged)}
         # Each side as it is, and the staged entries that stay there.
         self._whole_host = host, self._hidden(host.staged)
-        self._whole_guest = guest.state, self._hidden(guest.state.staged) | self._unwelcome(guest.state)
+        self._whole_guest = guest.state, self._hidden(staged) | unwelcome
         self._host, self._guest = (
             side._replace(staged={path: entry for path, entry in side.staged.items() if path not in own})
             for side, own in (self._whole_host, self._whole_guest)
@@ -316,10 +317,6 @@ class GitPair:
     def _hidden(self, staged: Entries) -> Entries:
         secrets, prefix = self._tools.paths.secrets, self._repository.prefix
         return {path: entry for path, entry in staged.items() if secrets.hidden_by_glob(prefix + path)}
-
-    def _unwelcome(self, guest: State) -> Entries:
-        own = project_paths.own_among(self._tools.paths, self._repository, guest.staged)
-        return {path: guest.staged[path] for path in own}
 
     @property
     def can_wait(self) -> bool:
@@ -402,10 +399,8 @@ class GitPair:
             tools.guest.git("forget_sizes", path=repository.path, names=names)
         # The guest has the user's edits to these, and must not commit them.
         skipped = [each for each in sorted(repository.private) if tools.paths.included.covers(each, False)]
-        left_out = [
-            *globs,
-            *map(ignoring.literal, skipped[:_MAX_SKIPPED] + tools.paths.unsent[:_MAX_SKIPPED]),
-        ]
+        exact = skipped[:_MAX_SKIPPED] + tools.paths.unsent[:_MAX_SKIPPED]
+        left_out = [*globs, *map(ignoring.literal, exact)]
         if left_out != agreed.left_out or (left_out and not self._trusted):
             where: dict[str, Any] = {"path": repository.path, "prefix": repository.prefix}
             tools.guest.git("leave_out", rules=left_out, earlier=agreed.left_out, **where)
@@ -468,7 +463,7 @@ class GitPair:
             start = old or commit_of(self._host.refs)
             if new and start and name.startswith(BRANCHES) and name != current and not conflict_origin(name):
                 changed = repository.changed(start, new)
-                for own in project_paths.own_among(paths, repository, changed).values():
+                for own in own_among(paths, repository, changed).values():
                     self._in_the_way, refused[name] = own, _IN_THE_WAY.format(own)
         return refused
 
@@ -484,7 +479,7 @@ class GitPair:
         """If git tracked a file of the host's own, `commit -a` would leak it and `reset` destroy it."""
         paths, prefix, planted = self._tools.paths, self._repository.prefix, set[str]()
         for inside, entry in added.items():
-            if own := project_paths.in_the_way(paths, prefix + inside, entry[7:], self._repository):
+            if own := in_the_way(paths, prefix + inside, entry[7:], self._repository):
                 self._in_the_way = own
                 raise GitError(_IN_THE_WAY.format(own))
             if paths.if_untracked(prefix + inside) in (Treatment.IGNORED, Treatment.SECRET):

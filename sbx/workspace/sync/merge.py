@@ -67,9 +67,8 @@ def merge(base: str, host: str, guest: str, doubted: bool, keeps_folder: bool) -
         return Step(host, guest, host_wins=True)
     if host == ABSENT or (host == base and not doubted):
         return Step(host, guest, host_wins=False)
-    if guest == ABSENT or versions.same_bytes(host, guest) or (is_folder(host) and is_folder(guest)):
-        return Step(host, guest, host_wins=True)
-    if versions.is_empty(guest):
+    adds_nothing = guest == ABSENT or versions.is_empty(guest) or versions.same_bytes(host, guest)
+    if adds_nothing or (is_folder(host) and is_folder(guest)):
         return Step(host, guest, host_wins=True)
     return Step(host, guest, host_wins=not is_folder(guest), keeps_both=True)
 
@@ -230,9 +229,8 @@ class Plan:
             head = ours  # the user has deleted or discarded that branch
         commit = head
         if branch := branch_of(head):
-            if branch in self.waiting or (
-                branch in guest.elsewhere and self.refs.get(branch) != guest.refs.get(branch)
-            ):
+            is_in_use = branch in guest.elsewhere and self.refs.get(branch) != guest.refs.get(branch)
+            if branch in self.waiting or is_in_use:
                 self._hold_checkout(self.waiting[branch].why if branch in self.waiting else _IN_WORKTREE)
                 return
             # Only the user takes the last commit from under their own checkout.

@@ -18,9 +18,7 @@ from sbx.tree.reading import Reader, identity_of
 from sbx.tree.versions import CHUNK, Item
 from sbx.workspace import git, identity, own_files, scan, secret_files
 from sbx.workspace.own_files import FOR_GOOD, OwnFiles
-from sbx.workspace.secret_files import SecretFilter
-from sbx.workspace.sync import project_repository
-from sbx.workspace.sync.project_repository import ProjectRepository
+from sbx.workspace.sync.project_repository import ProjectRepository, is_host_setting
 from sbx.workspace.treatment import Facts, Treatment, treatment
 
 _INSTRUCTIONS = {
@@ -49,7 +47,7 @@ class ProjectPaths:
     ) -> None:
         """`agreed` are the paths that both sides have. `own_names` and `ignore` are as for `Places`."""
         self.folder, self.agreed, self._project, self._tag = folder, agreed, sandbox.project, sandbox.id[:8]
-        self.secrets = SecretFilter(sandbox.project, sandbox.hide, settings.show)
+        self.secrets = secret_files.SecretFilter(sandbox.project, sandbox.hide, settings.show)
         self.included = included(sandbox, settings)
         self.places = Places(folder, own_names, ignore, self)
         self.places.on_rules = self._note_rules
@@ -277,7 +275,7 @@ class ProjectPaths:
         if name == ".gitattributes" and any(each.filters for each in self._repositories.values()):
             return True  # without its line there, a file is committed in the clear
         return (
-            project_repository.is_host_setting(path, is_link)
+            is_host_setting(path, is_link)
             or self._holds(self._obeyed, path, is_link)
             or self._holds(self._linked_settings, path, is_link)
         )
@@ -285,10 +283,8 @@ class ProjectPaths:
     def is_fixed(self, folder: str) -> bool:
         """Whether something outside a folder depends on what is at that place, so that it must not move."""
         outer = (each for at, each in self._repositories.items() if not nofollow.is_within(at, [folder]))
-        obeyed = self._obeyed_by(outer)
-        return project_repository.is_host_setting(folder, True) or any(
-            self._holds(each, folder, True) for each in (obeyed, self._linked_settings, self._read_only)
-        )
+        named = self._obeyed_by(outer), self._linked_settings, self._read_only
+        return is_host_setting(folder, True) or any(self._holds(each, folder, True) for each in named)
 
     def _was_own(self, path: str, is_folder: bool) -> bool:
         if path in self.agreed:
@@ -353,7 +349,7 @@ class ProjectPaths:
             if is_secret and not is_example:
                 self.changed_trees.update({target} - self._linked_secrets)
                 self._linked_secrets.add(target)
-            elif project_repository.is_host_setting(link, True) and name not in _INSTRUCTIONS:
+            elif is_host_setting(link, True) and name not in _INSTRUCTIONS:
                 self._linked_settings.add(target)
 
     def stored_form(self, path: str) -> tuple[ProjectRepository, git.Entry] | None:
@@ -376,13 +372,13 @@ def move_exposes(paths: ProjectPaths, old: str, new: str) -> bool:
     """
     if paths.secrets.hides_below(old):
         return True
+    places = paths.places
     for inside, is_folder in _unagreed(paths, old, old):
         before, after = f"{old}/{inside}", f"{new}/{inside}"
         was, will = (paths.if_untracked(each, is_folder) for each in (before, after))
         is_included = paths.included.includes(after, is_folder)
         if (is_included and not was.reaches_guest) or was == Treatment.HIDDEN != will:
             return True
-        places = paths.places
         if places.is_ignored(before, is_folder) and not places.stays_ignored(old, new, inside, is_folder):
             return True
     return False

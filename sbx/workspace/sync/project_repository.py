@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from sbx.base.errors import SbxError
 from sbx.tree import ignoring, nofollow
 from sbx.tree.git_values import BRANCHES, HEAD, STASH, GitError
-from sbx.tree.ignoring import Rules
 from sbx.tree.reading import identity_of
 from sbx.tree.repository import Repository, parse_differences
 from sbx.workspace import git, scan
@@ -28,7 +27,7 @@ class OtherRules:
         self._repository = repository
         self._stamps: tuple[object, object] = (0, 0)
         # By commit and folder, the rules that HEAD's commit lacks.
-        self._found: dict[str, dict[str, Rules]] = {}
+        self._found: dict[str, dict[str, ignoring.Rules]] = {}
 
     def cover(self, path: str, is_folder: bool) -> bool:
         return any(
@@ -48,13 +47,13 @@ class OtherRules:
                 tips = repository.git("for-each-ref", "--format=%(objectname)", *how, BRANCHES, STASH).split()
                 self._found = {tip: known[tip] if tip in known else self._read(tip) for tip in tips}
 
-    def _read(self, tip: str) -> dict[str, Rules]:
+    def _read(self, tip: str) -> dict[str, ignoring.Rules]:
         how = ("-r", "-z", "--no-renames", "--diff-filter=AM", HEAD, tip, "--", ".gitignore", "*/.gitignore")
         found = {}
         for path, entries in (parse_differences(self._repository.git("diff-tree", *how)) or {}).items():
             ours, theirs = map(self._rules_in, entries)
             added = [line for line in theirs if line not in ours or line.startswith("!")]
-            found[path.removesuffix(".gitignore")] = Rules(added)
+            found[path.removesuffix(".gitignore")] = ignoring.Rules(added)
         return found
 
     def _rules_in(self, entry: str) -> list[str]:
@@ -158,14 +157,6 @@ class ProjectRepository:
         self.reread_excludes()
         self.other_rules = OtherRules(self.values)
 
-    @property
-    def is_sparse(self) -> bool:
-        return dict(self.settings).get("core.sparsecheckout") == "true"
-
-    @property
-    def is_made_in_sandbox(self) -> bool:
-        return MADE_IN_SANDBOX in dict(self.settings)
-
     def reread_settings(self) -> bool:
         """Returns whether they may have changed."""
         if self._sources and all(scan.version(path) == was for path, was in self._sources.items()):
@@ -183,10 +174,11 @@ class ProjectRepository:
                 sources.setdefault(origin, scan.version(origin))
             if scope in ("local", "worktree"):
                 self.settings.append((key, value if has_value else "true"))
+        self.is_sparse = dict(self.settings).get("core.sparsecheckout") == "true"
+        self.is_made_in_sandbox = MADE_IN_SANDBOX in dict(self.settings)
         drivers = (key for _, key, _ in found if key.startswith("filter.") and not key.endswith(".required"))
         self.filters = {key.removeprefix("filter.").rpartition(".")[0] for key in drivers} - {"lfs"}
-        named = named_by_git(self.work_tree, found)
-        self.obeyed = with_targets([f"{self.common}/hooks", *named])
+        self.obeyed = with_targets([f"{self.common}/hooks", *named_by_git(self.work_tree, found)])
         effective = {key: value for _, key, value in found}
         self._ignores_stat = effective.get("core.ignorestat", "false") not in ("false", "no", "off", "0")
         chosen = effective.get("core.excludesfile", f"{home}/git/ignore")

@@ -13,7 +13,6 @@ import msgspec
 from sbx.base import paths
 from sbx.base.files import HasFolder, NamesDocument, SandboxDocument
 from sbx.base.text import one_line
-from sbx.sandbox.record import SandboxRecord
 from sbx.tree import versions
 from sbx.tree.versions import HeldError, Item
 
@@ -103,19 +102,14 @@ class SyncState(SandboxDocument, NamesDocument, kw_only=True):
 
     def lines(self, project: str, since: float = 0) -> list[str]:
         held = {each.path for each in self.held}
-        return [
-            *([f"the project is not being synced: {self.problem}"] if self.problem else []),
-            *(str(each) for each in self.conflicts if each.time >= since and each.is_open(project)),
-            *(
-                f"waits for you: {each} ({one_line(each.why)}): sbx approve {each.id} --show"
-                for each in self.held
-            ),
-            *(
-                one_line(f"not synced: {path} ({why})")
-                for path, why in self.waiting.items()
-                if path not in held
-            ),
-        ]
+        found = [f"the project is not being synced: {self.problem}"] if self.problem else []
+        found += (str(each) for each in self.conflicts if each.time >= since and each.is_open(project))
+        for each in self.held:
+            found.append(f"waits for you: {each} ({one_line(each.why)}): sbx approve {each.id} --show")
+        for path, why in self.waiting.items():
+            if path not in held:
+                found.append(one_line(f"not synced: {path} ({why})"))
+        return found
 
 
 _MAX_HELD, _MAX_SIZE = 200, 10 << 20
@@ -127,7 +121,7 @@ class HeldChanges:
     The host keeps each content, so that what is shown is what counts.
     """
 
-    def __init__(self, sandbox: SandboxRecord, earlier: list[HeldChange]) -> None:
+    def __init__(self, sandbox: HasFolder, earlier: list[HeldChange]) -> None:
         self._sandbox = sandbox
         self.changes = {each.path: each for each in earlier}
         self.on_new: Callable[[HeldChange], object] = lambda change: None

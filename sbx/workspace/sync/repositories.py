@@ -14,7 +14,6 @@ from sbx.tree import nofollow, versions
 from sbx.tree.git_values import HEAD, REMOTES, SHARED, GitError, State, ids_in
 from sbx.tree.replica import Replica
 from sbx.tree.repository import CHANGED, LOCKED
-from sbx.tree.versions import HeldError
 from sbx.tree.wire import WireError
 from sbx.workspace.sync.git_pair import Agreed, GitPair, GuestRepository, Tools, check
 from sbx.workspace.sync.merge import Waiting
@@ -126,7 +125,7 @@ class Repositories:
             self.waiting.pop(path, None)
             try:
                 self._run(path, readings.get(path) or self._read(path), flush)
-            except (GitError, HeldError, SbxError, OSError) as error:
+            except (GitError, versions.HeldError, SbxError, OSError) as error:
                 if isinstance(error, ConnectionError | BlockingIOError):
                     raise
                 self.waiting[path] = {HEAD: Waiting(str(error), True)}
@@ -139,7 +138,7 @@ class Repositories:
             return not path
         try:
             return any(f"{path}/{name}" in self._host.base for name, _ in self._host.folder.entries(path))
-        except (OSError, HeldError):
+        except (OSError, versions.HeldError):
             return False
 
     def _gives_time(self, path: str, seconds: float, flush: bool) -> bool:
@@ -188,9 +187,7 @@ class Repositories:
                 self._due[path], self.has_more = time.monotonic() + _REPAIR, is_mended
                 self.waiting[path] = {HEAD: Waiting(f"in the sandbox, {again}", True)}
         elif path in self.stored:
-            self.waiting[path] = {
-                HEAD: Waiting("the sandbox deleted its files; your repository stays", False)
-            }
+            self.waiting[path] = {HEAD: Waiting("the sandbox deleted its files; your repository stays")}
 
     @staticmethod
     def _is_broken(state: State) -> bool:
@@ -258,9 +255,8 @@ class Repositories:
             raise GitError(f"in the sandbox, {guest}")
         elif (agreed := self._agreed(path, guest.format)).guest == guest.identity:
             own = {name: value for name, value in guest.state.refs.items() if not name.startswith(REMOTES)}
-            if not (
-                own.items() <= agreed.refs.items() and guest.state.stashes.keys() <= agreed.stashes.keys()
-            ):
+            has_new_stashes = guest.state.stashes.keys() - agreed.stashes.keys()
+            if own.items() - agreed.refs.items() or has_new_stashes:
                 raise GitError("the host's repository is gone, and the sandbox has new commits in it")
             if not self._gives_time(path, _REPAIR, flush):
                 self._guest.git("remove", path=path)

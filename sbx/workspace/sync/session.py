@@ -28,7 +28,6 @@ from sbx.workspace.scan import Inotify
 from sbx.workspace.sync import project_paths, support
 from sbx.workspace.sync.files import FileSync, bare_repository_test
 from sbx.workspace.sync.git_pair import Objects, Tools
-from sbx.workspace.sync.project_paths import ProjectPaths
 from sbx.workspace.sync.record import Conflict, HeldChange, HeldChanges, RecentAgreements, SyncState
 from sbx.workspace.sync.remote import RemoteReplica
 from sbx.workspace.sync.repositories import Repositories
@@ -94,9 +93,8 @@ class Engine:
         again, reconsidered = self._to_retry(flush), self._apply_new_facts()
         ours = self.host.changes(again)
         wanted, files.wanted = files.wanted, set()
-        theirs = self.guest.changes(
-            wanted | {path for path in again if _is_unclear(self.guest.version(path))}
-        )
+        wanted.update(path for path in again if _is_unclear(self.guest.version(path)))
+        theirs = self.guest.changes(wanted)
         self._note_reports(theirs)
         paths.refresh()
         paths.find_filtered([*ours, *theirs])
@@ -181,9 +179,8 @@ class Engine:
     def _is_move(self, old: str, new: str) -> bool:
         base = self.host.base
         is_nested = nofollow.is_within(new, [old]) or nofollow.is_within(old, [new])
-        return versions.is_folder(base.get(old, "")) and not (
-            new in base or is_nested or versions.in_git_dir(new)
-        )
+        is_free = not (new in base or is_nested or versions.in_git_dir(new))
+        return versions.is_folder(base.get(old, "")) and is_free
 
     def _follow_host(self, old: str, new: str) -> None:
         if self._is_move(old, new):
@@ -220,16 +217,13 @@ class Engine:
         paths.find_filtered([new + path[len(old) :] for path, _ in inner])
         for path, version in inner:
             is_folder, is_link = versions.is_folder(version), versions.is_link(version)
-            how = {
-                paths.treatment(each, is_folder, is_link=is_link) for each in (path, new + path[len(old) :])
-            }
+            both = path, new + path[len(old) :]
+            how = {paths.treatment(each, is_folder, is_link=is_link) for each in both}
             how -= {Treatment.GUARDED} if nofollow.is_within(path, repositories) else set()
             if not how.issubset(_MOVABLE) or (path.endswith("/HEAD") and is_in_bare(path)):
                 return False
-        return not (
-            project_paths.move_exposes(paths, old, new)
-            or any(path.startswith(prefix) for path in self.files.doubted)
-        )
+        is_doubted = any(path.startswith(prefix) for path in self.files.doubted)
+        return not (project_paths.move_exposes(paths, old, new) or is_doubted)
 
     def _moved(self, old: str, new: str) -> None:
         self.host.moved(old, new)
@@ -309,15 +303,14 @@ class Session:
         scope |= {"own_names": self._own_names, "ignore": in_guest, "include": included.rules}
         scope["after_crash"] = after_crash
         guest = RemoteReplica(self._wire, folder, scope)
-        paths = ProjectPaths(sandbox, settings, folder, guest.base, self._own_names, ignore)
+        paths = project_paths.ProjectPaths(sandbox, settings, folder, guest.base, self._own_names, ignore)
         host = Replica(folder, guest.base, self.watches, paths.places, paths.sees)
         host.on_listing = lambda path, names: mounts.require_case_sensitive(f"{folder.top}/{path}", names)
         objects, is_read_only = Objects(guest, self._writer, sandbox.folder), sandbox.git == "ro"
         tools = Tools(guest, objects, paths, self._writer, in_guest, is_read_only, self._ref_conflict)
         files = FileSync(host, guest, paths, self._writer, self._held)
         recent = self._recent = RecentAgreements(sandbox.folder, after_crash and keeps_base)
-        repositories = Repositories(host, tools, recent, after_crash)
-        return Engine(files, repositories, recent, after_crash)
+        return Engine(files, Repositories(host, tools, recent, after_crash), recent, after_crash)
 
     @property
     def is_first(self) -> bool:
@@ -420,12 +413,8 @@ class Session:
         self._saver = None
 
     def _cached(self) -> dict[str, object]:
-        host = self._engine.host
-        return {
-            "format": _CACHE_FORMAT,
-            "known": dict(host.folder.known),
-            "identities": dict(host.identities),
-        }
+        known, identities = self._engine.host.folder.known, self._engine.host.identities
+        return {"format": _CACHE_FORMAT, "known": dict(known), "identities": dict(identities)}
 
     def _write_to_disk(self, cached: Mapping[str, object]) -> None:
         """The host's files go to disk first. The guest must never count on what a power cut can take back."""
