@@ -6,26 +6,28 @@ import logging
 import os
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import mcp_types as types
 from mcp import MCPError
 from mcp.server.connection import Connection
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.lowlevel import Server
-from mcp.server.subscriptions import ListenHandler
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 from mcp.shared.message import ServerMessageMetadata
-from mcp.shared.subscriptions import ServerEvent, event_from_wire
+from mcp.shared.subscriptions import event_from_wire
 from mcp_types import SubscriptionsListenRequestParams, methods
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import RootModel
 
-from sbx.mcp.backend import GatewayHost
 from sbx.mcp.grants import McpGrant
 from sbx.mcp.guard import CALLS, McpGuard
 from sbx.mcp.servers import ServerConfig
 from sbx.mcp.upstream import LISTINGS, CallerHooks, Json, size_of
 from sbx.version import __version__
+
+if TYPE_CHECKING:
+    from sbx.mcp.service import McpService
 
 log = logging.getLogger(__name__)
 
@@ -167,24 +169,6 @@ class Caller:
         return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
 
 
-class _Bus:
-    """Implements the SDK's SubscriptionBus, and adds publishing from synchronous code."""
-
-    def __init__(self) -> None:
-        self._listeners: list[Callable[[ServerEvent], None]] = []
-
-    def subscribe(self, listener: Callable[[ServerEvent], None]) -> Callable[[], None]:
-        self._listeners.append(listener)
-        return lambda: self._listeners.remove(listener)
-
-    async def publish(self, event: ServerEvent) -> None:
-        self.announce(event)
-
-    def announce(self, event: ServerEvent) -> None:
-        for listener in self._listeners:
-            listener(event)
-
-
 class _Session:
     """A client of the legacy protocol, which gets notifications without subscribing."""
 
@@ -198,10 +182,11 @@ class _Session:
 
 
 class Endpoint:
-    def __init__(self, name: str, host: GatewayHost) -> None:
+    def __init__(self, name: str, host: "McpService") -> None:
         self.guard = McpGuard(name, host, self._announce)
         self._suspended: dict[str, Caller] = {}
-        self._bus = _Bus()
+        self._spawn = host.context.spawn
+        self._bus = InMemorySubscriptionBus()
         self._listen = ListenHandler(self._bus, max_subscriptions=_MAX_LISTENERS, max_buffered_events=256)
         self._listened: Counter[str] = Counter()
         self._sessions: dict[Connection, _Session] = {}
@@ -234,7 +219,7 @@ class Endpoint:
 
     def _announce(self, method: str, params: Json) -> None:
         if event := event_from_wire(method, params):
-            self._bus.announce(event)
+            self._spawn(self._bus.publish(event))
         for session in self._sessions.values():
             if method != "notifications/resources/updated" or params["uri"] in session.uris:
                 session.outbox.put(method, params)

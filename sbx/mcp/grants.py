@@ -8,13 +8,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
-from typing import Any, Literal, NamedTuple
+from pathlib import PurePosixPath
+from typing import Any, ClassVar, Literal, NamedTuple
 from urllib.parse import unquote
 
 import msgspec
 
-from sbx.base.files import Document
+from sbx.base.files import SandboxDocument
 from sbx.sandbox.client import on_supervisor
 from sbx.sandbox.record import SandboxRecord
 
@@ -59,16 +59,14 @@ class McpGrant(msgspec.Struct, kw_only=True):
         return frozenset(method for method, granted in wanted.items() if granted)
 
 
-class McpGrants(Document, kw_only=True):
+class McpGrants(SandboxDocument, kw_only=True):
+    NAME: ClassVar[str] = "mcp.json"
+
     grants: dict[str, McpGrant] = {}
 
 
-def grants_path(sandbox: SandboxRecord) -> Path:
-    return sandbox.folder / "mcp.json"
-
-
 def load_grants(sandbox: SandboxRecord) -> dict[str, McpGrant]:
-    return McpGrants.load_or_new(grants_path(sandbox)).grants
+    return McpGrants.of(sandbox).grants
 
 
 def granted_servers(sandbox: SandboxRecord) -> dict[str, str]:

@@ -20,7 +20,7 @@ from sbx.base.text import one_line
 from sbx.base.values import Duration
 from sbx.config.settings import load_settings
 from sbx.mcp import grants, importing, launch, reach, servers
-from sbx.mcp.grants import ArgumentRule, McpGrant, McpGrants, grants_path, load_grants, matching, tool_status
+from sbx.mcp.grants import ArgumentRule, McpGrant, McpGrants, load_grants, matching, tool_status
 from sbx.mcp.servers import Folder, OAuthClient, ServerConfig, Servers, require_server, servers_path
 from sbx.mcp.step import offer_of, save_grant
 from sbx.policy import store as policy_store
@@ -147,7 +147,7 @@ def revoke(name: str | None, server: str, tools: Sequence[str] = ()) -> None:
 
 
 def _revoke(sandbox: SandboxRecord, server: str, present: McpGrant, tools: list[str]) -> None:
-    with McpGrants.edit(grants_path(sandbox)) as stored:
+    with McpGrants.editing(sandbox) as stored:
         if tools and server in stored.grants:
             stored.grants[server].revoked_tools += tools
         else:

@@ -24,7 +24,7 @@ from sbx.base.errors import SbxError, disk_full
 from sbx.base.namespaces import helper
 from sbx.channel.mux import Stream
 from sbx.mcp import reach
-from sbx.mcp.grants import HOST, McpGrant, McpGrants, grants_path, load_grants
+from sbx.mcp.grants import HOST, McpGrant, McpGrants, load_grants
 from sbx.mcp.launch import Launch, launch_inputs, prepare_launch, surroundings
 from sbx.mcp.reach import jail_of
 from sbx.mcp.servers import ServerConfig, Servers, load_servers, servers_path, upgrade_notice
@@ -226,7 +226,7 @@ def _import_gateway() -> "type[Gateway]":
 
 
 class McpService(Service):
-    """Also the `GatewayHost`."""
+    """Also the gateway's host: its way to the audit trail, the user, and the start of a server."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -304,6 +304,7 @@ class McpService(Service):
         return await self._gateway.send(action.request["server"], json.load(body), on_send)
 
     def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
+        """Keep a tool call for the user to send later. Returns its digest."""
         body = json.dumps(params).encode()
         digest = hashlib.sha256(body).hexdigest()
         action = Action(
@@ -322,22 +323,25 @@ class McpService(Service):
 
     @property
     def read_from(self) -> tuple[str, ...]:
+        """The sensitive servers that the sandbox has read from."""
         return self.context.service(PolicyService).sensitive
 
     def mark_read(self, server: str) -> None:
         self.context.service(PolicyService).mark_sensitive(server)
 
     def record(self, kind: str, /, **fields: Any) -> int:
+        """Append to the audit trail. Raises SbxError when that fails."""
         return self.context.audit.record(kind, **fields)
 
     async def objection(
         self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
     ) -> str | None:
+        """Ask the user. Returns why not, or None if they approve."""
         answer = await self.context.service(PolicyService).approvals.ask("mcp", summary, action, always)
         return None if answer.approved else answer.reason
 
     def approve_always(self, server: str, tool: str) -> None:
-        with McpGrants.edit(grants_path(self.context.sandbox)) as stored:
+        with McpGrants.editing(self.context.sandbox) as stored:
             if server not in stored.grants:
                 raise SbxError(f'MCP server "{server}" is no longer granted', f"sbx mcp grant {server}")
             stored.grants[server].approved.append(tool)

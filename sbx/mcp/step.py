@@ -10,7 +10,7 @@ from sbx.base import events
 from sbx.base.errors import SbxError, UsageError
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
-from sbx.mcp.grants import McpGrant, McpGrants, Offer, grants_path, load_grants, pin
+from sbx.mcp.grants import McpGrant, McpGrants, Offer, load_grants, pin
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
@@ -42,7 +42,7 @@ def save_grant(sandbox: SandboxRecord, name: str, grant: McpGrant) -> None:
     """The caller reloads the sandbox."""
     said = {key: value for key, value in terms(grant).items() if value}
     note(sandbox, "grant", of="mcp", event="granted", server=name, **said)
-    with McpGrants.edit(grants_path(sandbox)) as stored:
+    with McpGrants.editing(sandbox) as stored:
         stored.grants[name] = grant
 
 
@@ -62,7 +62,7 @@ class McpStep(Step):
     def revoke(self, change: Change) -> None:
         for name in _requested(change.dropped):
             if name in load_grants(change.sandbox):
-                with McpGrants.edit(grants_path(change.sandbox)) as stored:
+                with McpGrants.editing(change.sandbox) as stored:
                     stored.grants.pop(name, None)
                 note(change.sandbox, "grant", of="mcp", event="revoked", server=name)
 
@@ -100,7 +100,7 @@ class McpStep(Step):
         """A server that runs for another sandbox may hold a folder that now belongs to this one."""
         if sandbox.workspace != "none" or sandbox.mounts:
             for other in store.sandboxes():
-                if other.id != sandbox.id and grants_path(other).exists():
+                if other.id != sandbox.id and McpGrants.file(other).exists():
                     with contextlib.suppress(SbxError):
                         client.reload(other, timeout=5)
 
@@ -111,7 +111,7 @@ class McpStep(Step):
     def withdraw(self, sandbox: SandboxRecord) -> None:
         for name in load_grants(sandbox):
             note(sandbox, "grant", of="mcp", event="revoked", server=name)
-        grants_path(sandbox).unlink(missing_ok=True)
+        McpGrants.file(sandbox).unlink(missing_ok=True)
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         return {"mcp": {name: terms(grant) for name, grant in load_grants(sandbox).items()}}

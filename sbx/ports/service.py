@@ -41,9 +41,13 @@ class PortService(Service):
             for port in self._servers.keys() - wanted:
                 self._withdraw(port)
             self._problems = {}
-            for port in wanted:
-                if port not in self._servers:
-                    await self._serve(port)
+            for port in (each for each in wanted if each not in self._servers):
+                accept = functools.partial(self._accept, port)
+                try:
+                    sockets = bind_port(port)
+                    self._servers[port] = [await asyncio.start_server(accept, sock=each) for each in sockets]
+                except SbxError as error:
+                    self._problems[port] = error
 
     async def release(self) -> None:
         self.is_open = False
@@ -51,15 +55,6 @@ class PortService(Service):
 
     def busy(self) -> bool:
         return bool(self._servers)
-
-    async def _serve(self, port: Port) -> None:
-        try:
-            sockets = bind_port(port)
-        except SbxError as error:
-            self._problems[port] = error
-            return
-        accept = functools.partial(self._accept, port)
-        self._servers[port] = [await asyncio.start_server(accept, sock=each) for each in sockets]
 
     def _withdraw(self, port: Port) -> None:
         for server in self._servers.pop(port):

@@ -11,7 +11,7 @@ from typing import Any
 from sbx.audit.log import note
 from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError
-from sbx.mcp.grants import grants_path
+from sbx.mcp.grants import McpGrants
 from sbx.mcp.step import McpStep
 from sbx.ports.step import PortStep
 from sbx.remote import creation, loans, mirror, served, stubs  # noqa: F401 (creation has more handlers)
@@ -193,7 +193,7 @@ def revoke_secrets(call: Call) -> None:
 @handler("declassify")
 def declassify(call: Call) -> Any:
     result = call.there()
-    if grants_path(stub := _stub(call)).exists():
+    if McpGrants.file(stub := _stub(call)).exists():
         client.reload(stub)
     return result
 

@@ -21,7 +21,7 @@ from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.channel.mux import Stream
 from sbx.config.settings import load_settings
-from sbx.mcp.grants import HOST, McpGrants, accept_mcp, ask_approval, grants_path
+from sbx.mcp.grants import HOST, McpGrants, accept_mcp, ask_approval
 from sbx.mcp.service import McpService
 from sbx.policy.approvals import mark_sensitive
 from sbx.ports.record import dial_port, port_problems
@@ -220,7 +220,7 @@ class Link(ControlServer):
             await self._ports.reload()
             server = await asyncio.to_thread(self._remote.server)
             await asyncio.to_thread(send_rules, server)
-            servers = McpGrants.load(grants_path(stub)) if grants_path(stub).exists() else None
+            servers = McpGrants.load(McpGrants.file(stub)) if McpGrants.file(stub).exists() else None
             server = server.using(loans=await self._loans())
             runs = await asyncio.to_thread(
                 server.call, served.set_grants, self._remote.id, grants.revoked(stub), servers

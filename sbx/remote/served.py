@@ -32,7 +32,7 @@ from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.lifecycle import changes, listing, removal, storage
 from sbx.lifecycle import operations as lifecycle
 from sbx.lifecycle.reconcile import reconcile
-from sbx.mcp.grants import McpGrants, grants_path
+from sbx.mcp.grants import McpGrants
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
 from sbx.remote import mirror
@@ -216,7 +216,7 @@ def set_grants(sandbox_id: str, revoked: list[str], servers: McpGrants | None) -
         elif name in bindings.held_loans():
             grants.grant(sandbox, name)
     if servers and remotes.client_folder(sandbox.project):
-        servers.save(grants_path(sandbox))
+        servers.store(sandbox)
     client.reload(sandbox)
     with contextlib.suppress(NotRunningError):
         offer_environment(sandbox)

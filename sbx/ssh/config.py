@@ -48,10 +48,6 @@ def client_key() -> Path:
     return key
 
 
-def client_public_key() -> str:
-    return _pair(key_folder() / "id_ed25519")
-
-
 def host_key(sandbox: SandboxRecord) -> str:
     """The private key of the sandbox's sshd. Also records it in that name's known_hosts file.
 

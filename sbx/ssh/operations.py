@@ -85,7 +85,8 @@ def proxy(name: str, source: IO[bytes], sink: IO[bytes]) -> int:
 
 def _files(sandbox: SandboxRecord) -> bytes:
     """The input of _PREPARE."""
-    texts = {"host_key": config.host_key(sandbox), "authorized_keys": config.client_public_key()}
+    public = config.client_key().with_suffix(".pub").read_text()
+    texts = {"host_key": config.host_key(sandbox), "authorized_keys": public}
     texts |= {"workspace": sandbox.guest_root, "sshd_config": _CONFIG, "enter": _ENTER}
     return b"".join(
         b"%s %s\n" % (name.encode(), base64.b64encode(text.encode(errors="surrogateescape")))

@@ -25,7 +25,7 @@ from sbx.base.errors import SbxError, explain
 from sbx.base.process import Process
 from sbx.base.text import one_line
 from sbx.lifecycle import reconcile, removal
-from sbx.mcp.grants import grants_path
+from sbx.mcp.grants import McpGrants
 from sbx.policy.store import deny_everything, set_rules
 from sbx.proxy.step import authority_path
 from sbx.sandbox import sessions, store
@@ -220,7 +220,7 @@ class _Worker:
         _drop_agents(child, but=None)
         for name in grants.revoke_all(child):
             note(child, "secret", event="revoked", secret=name)
-        grants_path(child).unlink(missing_ok=True)
+        McpGrants.file(child).unlink(missing_ok=True)
         (child.folder / grants.SigningGrant.NAME).unlink(missing_ok=True)
         if not self._trial.check_network:
             deny_everything(child)

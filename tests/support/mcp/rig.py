@@ -21,7 +21,7 @@ from sbx.base import events
 from sbx.channel.mux import relay
 from sbx.cli import commands, output
 from sbx.config.settings import load_settings
-from sbx.mcp.grants import HOST, McpGrant, McpGrants, Offer, grants_path, pin
+from sbx.mcp.grants import HOST, McpGrant, McpGrants, Offer, pin
 from sbx.mcp.servers import ServerConfig, Servers, servers_path
 from sbx.mcp.service import McpService
 from sbx.policy import store as rules
@@ -152,7 +152,7 @@ class Rig:
         grant = McpGrant(server=server.id, **{"tools": ["*"], "resources": ["*"], "prompts": ["*"]} | terms)
         tools = fixture.list_tools({})["tools"] + fixture.list_tools({"cursor": "more"})["tools"]
         pin(grant, Offer({tool["name"]: tool for tool in tools}, "Be brief"))
-        with Servers.edit(servers_path()) as servers, McpGrants.edit(grants_path(self.sandbox)) as grants:
+        with Servers.edit(servers_path()) as servers, McpGrants.editing(self.sandbox) as grants:
             servers.servers[name], grants.grants[name] = server, grant
         await self.reload()
 

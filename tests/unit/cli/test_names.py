@@ -5,7 +5,7 @@ import re
 import pytest
 
 from sbx.cli import commands, terminal
-from sbx.mcp.grants import McpGrant, McpGrants, grants_path
+from sbx.mcp.grants import McpGrant, McpGrants
 from sbx.sandbox.record import Mount
 from tests.support.inline import cli, stopped_sandbox
 
@@ -51,7 +51,7 @@ def test_trust_takes_the_file_of_the_named_sandbox_s_project(folders, monkeypatc
 def test_inspect_prints_an_outline(folders):
     sandbox = stopped_sandbox(max_lifetime=7200, mounts=[Mount("/data", "/mnt", True)])
     grant = McpGrant(server="1", tools=["read_*", "list_*"], ask_tools=["write_file"], sensitive=True)
-    McpGrants(grants={"notes": grant}).save(grants_path(sandbox))
+    McpGrants(grants={"notes": grant}).store(sandbox)
     shown = cli("inspect").out
     assert "=" not in shown
     assert "\nMounts          /data at /mnt, read-only\nGit" in shown
