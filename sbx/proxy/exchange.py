@@ -42,7 +42,7 @@ from sbx.proxy.gate import Gate
 from sbx.proxy.git import RESULT_TYPE
 from sbx.proxy.models import MAX_MODEL_BODY, UNREADABLE_HINT, ModelCheck
 from sbx.proxy.refusals import DeniedError, http_refusal, websocket_refusal
-from sbx.proxy.screening import Approved, Destination, ScreenedTransfer
+from sbx.proxy.screening import Destination, ScreenedTransfer
 from sbx.proxy.scrubbing import WebSocketScrubber, scrub_headers, scrubber_for
 
 if TYPE_CHECKING:
@@ -171,8 +171,7 @@ class Exchange(ScreenedTransfer):
             try:
                 if not fresh:
                     self.record(decision)
-                    if approved:
-                        approved.on_send()
+                    self._destination.on_send()
             except (DeniedError, SbxError, OSError):
                 pool.release(connection, True)
                 raise
@@ -326,7 +325,7 @@ async def send_approved(
     sent, answer = action.request, _Answer()
     pool = ConnectionPool(gate.policy, gate.budget, tls=sent["tls"], http2=False)
     destination = Destination(gate, canonical_host(sent["host"]), sent["port"], sent["tls"], pool)
-    destination.approved = Approved(action.digest[:12], on_send)
+    destination.approved, destination.on_send = action.digest[:12], on_send
     exchange = Exchange(destination, _request(action, file_body(content, action.size, gate.budget)), answer)
     with contextlib.closing(pool):
         await exchange.run()

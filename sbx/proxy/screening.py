@@ -5,7 +5,6 @@ import functools
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -27,14 +26,6 @@ from sbx.proxy.refusals import DeniedError
 MAX_READ_AHEAD = 32 << 20
 
 
-class Approved(NamedTuple):
-    """A held request that the user has approved."""
-
-    id: str
-    # Called just before it is sent.
-    on_send: Callable[[], None]
-
-
 @dataclass
 class Destination:
     """The host and port of one guest connection, with its upstream connections."""
@@ -47,7 +38,9 @@ class Destination:
     programs: Programs = ()
     # Set when the connection itself is denied. Every request on it gets this denial.
     refusal: Decision | None = None
-    approved: Approved | None = None
+    # For a held request that the user has approved: its id, and what to call just before it is sent.
+    approved: str | None = None
+    on_send: Callable[[], None] = lambda: None
 
 
 def _explain(credentials: Credentials, decision: Decision, where: str) -> tuple[str, str]:
@@ -113,7 +106,7 @@ class ScreenedTransfer(Transfer):
         self._check_overrides(decision)
         if approved := self._destination.approved:
             if decision.effect != "deny":
-                decision = replace(decision, effect="allow", reason="", hint="", approval=approved.id)
+                decision = replace(decision, effect="allow", reason="", hint="", approval=approved)
         elif self.gate.ledger and decision.effect != "deny":
             await self._hold_if_write(self.gate.ledger, decision)
         if decision.effect == "ask":

@@ -171,7 +171,7 @@ def test_a_refresh_is_stored_though_whoever_asked_is_killed(codex):
     old, spent, killed = logins.read_shared("codex"), threading.Event(), threading.Event()
     codex.issuer.on_refresh = lambda: (spent.set(), killed.wait(60))
     script = (
-        "import asyncio, sys; from sbx.proxy.refresh import *; from sbx.secrets.logins import token_digest\n"
+        "import asyncio, sys; from sbx.proxy.tokens import *; from sbx.secrets.logins import token_digest\n"
         "asyncio.run(ask(Question('codex', False, {}, token_digest(sys.argv[1].encode()))))"
     )
     with subprocess.Popen([sys.executable, "-c", script, old.access], start_new_session=True) as asker:
