@@ -25,13 +25,13 @@ _UNITS = {Size: {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10}, Duration: {"h": 3600
 
 
 def keys() -> list[str]:
-    return [".".join(each) for each, _ in schema.settable_keys(Settings)]
+    return [".".join(each) for each in schema.settable_keys(Settings)]
 
 
 def list_all() -> dict[str, Any]:
     """Every setting with the value in force. Passwords in URLs are masked."""
     settings = load_settings()
-    values = {".".join(each): _value_at(settings, each) for each, _ in schema.settable_keys(Settings)}
+    values = {".".join(each): _value_at(settings, each) for each in schema.settable_keys(Settings)}
     del values["clone"]  # another spelling of workspace
     return dict(json.loads(re.sub(r'(://[^/:"\\]*:)(?:[^"\\]|\\.)*@', r"\1***@", json.dumps(values))))
 
@@ -199,5 +199,5 @@ def _spelling(keys: tuple[str, ...], table: dict[str, Any]) -> str:
     for flag, field in Settings.UNLESS_A_TABLE.items():
         if keys == (field,) and not isinstance(table.get(flag, {}), dict):
             return flag
-    is_a_setting = keys in dict(schema.settable_keys(Settings))
+    is_a_setting = keys in schema.settable_keys(Settings)
     return (schema.same_key(keys[-1], table) if is_a_setting else None) or keys[-1]

@@ -10,7 +10,7 @@ import json
 import re
 import tomllib
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -171,7 +171,7 @@ def _locate(
 def unknown_key(keys: Keys, siblings: Iterable[str], root: Any) -> tuple[str, str]:
     """The message and the hint."""
     key, names = str(keys[-1]), sorted(siblings)
-    elsewhere = [place for place, _ in settable_keys(root) if same_key(key, place[-1:])]
+    elsewhere = [place for place in settable_keys(root) if same_key(key, place[-1:])]
     if elsewhere:
         table = dotted(elsewhere[0][:-1])
         hint = f"it belongs under [{table}]" if table else "it belongs at the top, above the first [table]"
@@ -182,12 +182,12 @@ def unknown_key(keys: Keys, siblings: Iterable[str], root: Any) -> tuple[str, st
     return f"unknown key {dotted(keys)}", hint
 
 
-def settable_keys(kind: Any, above: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Any]]:
-    """Every key below a section that holds a value, with its type."""
+def settable_keys(kind: Any, above: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
+    """Every key below a section that holds a value."""
     found = []
     for name, field in fields_of(kind).items():
         keys = (*above, name)
-        found += settable_keys(field, keys) if is_section(field) else [(keys, field)]
+        found += settable_keys(field, keys) if is_section(field) else [keys]
     return found
 
 
@@ -207,23 +207,24 @@ def _fix(value: Any, kind: Any, keys: Keys) -> str:
 
 def line_of(text: str, keys: Sequence[str | int]) -> int:
     """The line that sets `keys`. If none does, the first line that sets the longest prefix of them."""
-    lines, starts = text.split("\n"), list(_statement_starts(text))
-    ends = [*starts[1:], len(lines)]
+    ends = [*formats.statement_ends(text), len(text)]
 
     def follow(end: int) -> tuple[int, Any]:
-        """How many of the keys the lines before `end` set, and the value that those lead to."""
-        value: Any = tomllib.loads("\n".join(lines[:end]))
+        """How many of the keys the text before `end` sets, and the value that those lead to."""
+        value: Any = tomllib.loads(text[:end])
         for depth, key in enumerate(keys):
             if not _contains(value, key):
                 return depth, value
             value = value[key]
         return len(keys), value
 
-    depth, value = follow(len(lines))
+    depth, value = follow(len(text))
     at = bisect.bisect_left(ends, depth, key=lambda end: follow(end)[0])
     is_list_item = depth and isinstance(keys[depth - 1], int) and isinstance(value, str | int)
-    mentions = (number for number in range(starts[at], ends[at]) if _mentions(lines[number], value))
-    return 1 + (next(mentions, starts[at]) if is_list_item else starts[at])
+    start = ends[at - 1] + 1 if at else 0
+    first, lines = 1 + text.count("\n", 0, start), text[start : ends[at]].split("\n")
+    mentions = (number for number, line in enumerate(lines, first) if _mentions(line, value))
+    return next(mentions, first) if is_list_item else first
 
 
 def _contains(value: Any, key: str | int) -> bool:
@@ -237,21 +238,12 @@ def _mentions(line: str, value: str | int) -> bool:
     return not line.lstrip().startswith("#") and any(each in line for each in spellings)
 
 
-def _statement_starts(text: str) -> Iterator[int]:
-    """The index of each statement's first line. A statement that is not closed is the last one."""
-    line = counted = 0
-    yield line
-    for end in formats.statement_ends(text):
-        line += text.count("\n", counted, end + 1)
-        counted = end + 1
-        yield line
-
-
 def syntax_error(text: str, error: Exception, source: Path | str) -> SbxError:
     message = str(error)
     position = _POSITION.search(message)
     # Without a line number the text ended too early, in its last statement.
-    number = int(position[1]) if position and position[1] else 1 + max(_statement_starts(text.rstrip()))
+    last_start = 1 + max(formats.statement_ends(text.rstrip()), default=-1)
+    number = int(position[1]) if position and position[1] else 1 + text.count("\n", 0, last_start)
     cause = _POSITION.sub("", message)
     if "overwrite" in cause or "twice" in cause:
         return SbxError(f"{source}:{number}: this is set a second time", "keep one of the two")

@@ -73,20 +73,17 @@ def pending(sandbox: SandboxRecord, state: State) -> list[str]:
         for key in unmet
         if key in _CHANGED_BY
     ]
-    if state != "stopped" and (keys := _waiting_for_boot(sandbox)):
-        lines.append(f'"{name}" takes up the new {" and ".join(keys)} at its next boot: `sbx restart {name}`')
+    if state != "stopped":
+        from sbx.config.settings import load_settings
+        from sbx.workspace import boot_settings
+
+        if changed := " and ".join(boot_settings.waiting(sandbox, load_settings())):
+            lines.append(f'"{name}" takes up the new {changed} at its next boot: `sbx restart {name}`')
     if clone.is_unfinished(sandbox):
         lines.append(f'the clone in "{name}" is unfinished; the next command that needs it makes it again')
     if sandbox.workspace != "none" and not os.path.isdir(sandbox.project):
         lines.append(f'the project of "{name}" is gone; if you moved it, run `sbx relocate {name}` there')
     return lines
-
-
-def _waiting_for_boot(sandbox: SandboxRecord) -> list[str]:
-    from sbx.config.settings import load_settings
-    from sbx.workspace import boot_settings
-
-    return boot_settings.waiting(sandbox, load_settings())
 
 
 def warn_of_pending(sandbox: SandboxRecord) -> None:

@@ -91,9 +91,7 @@ def _add_defaults(change: Change) -> None:
     """The spec goes over the trusted sbx.toml, which goes over the user's settings."""
     root, user = Path(change.sandbox.project), _user_defaults(change.sandbox)
     user.mount = [file.resolved_mount(each, root) for each in user.mount]
-    trusted = trust.load(root) or trust.Trusted()
-    trust.check_folder(root, trusted)
-    trust.check_mounts(root, trusted)
+    trusted = trust.checked(root)
     project = trusted.contents(root)
     change.guest_only = project.guest_only
     project.allow = []  # they are stored under a source of their own
@@ -109,16 +107,8 @@ def _add_defaults(change: Change) -> None:
 
 
 def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_trusted: bool) -> ProjectFile:
-    trust.check_restrictions(root)
-    try:
-        contents = trust.unreviewed(root)
-    except (SbxError, OSError) as error:
-        if not has_trusted and (flags.workspace or defaults.workspace) is None:
-            raise SbxError(
-                f"{file.NAME} may ask for a clone, and cannot be read: {error}",
-                "correct it, or choose with --clone or --workspace sync",
-            ) from None
-        contents = None
+    is_undecided = not has_trusted and (flags.workspace or defaults.workspace) is None
+    contents = trust.unreviewed_if_readable(root, decides_workspace=is_undecided)
     stricter = file.restrictions_of(contents or ProjectFile(), defaults)
     for key in ("workspace", "git", "preset", "max_lifetime"):
         if getattr(flags, key):
@@ -171,10 +161,8 @@ def _add_denials(change: Change) -> None:
 def _read_unreviewed_file(change: Change) -> None:
     """Of its restrictions, only `deny` and `hide` can reach a sandbox that exists."""
     sandbox = change.sandbox
-    root, contents, applied = Path(sandbox.project), None, Applied.of(sandbox)
-    trust.check_restrictions(root)
-    with contextlib.suppress(SbxError, OSError):  # the warning below names the error
-        contents = trust.unreviewed(root)
+    root, applied = Path(sandbox.project), Applied.of(sandbox)
+    contents = trust.unreviewed_if_readable(root)
     for host in contents.deny if contents else ():
         if (line := effects(ProjectFile(deny=[host]))[0]) not in applied.restrictions:
             change.denied.append(host)

@@ -106,13 +106,17 @@ def check_folder(root: Path, trusted: Trusted) -> None:
     _Folder(identity=now).save(_folder_path(root))
 
 
-def check_mounts(root: Path, trusted: Trusted) -> None:
+def checked(root: Path) -> Trusted:
+    """The trusted copy, or an empty one. The folder and the mounts must still be those that were reviewed."""
+    trusted = load(root) or Trusted()
+    check_folder(root, trusted)
     for then, now in zip(trusted.mounts, Trusted.of(trusted.text, root).mounts, strict=True):
         if then != now:
             raise SbxError(
                 f"a mount in {file.NAME} led to {then} when it was trusted, and now leads to {now}",
                 "look at that path, then `sbx trust`",
             )
+    return trusted
 
 
 def unreviewed(root: Path) -> ProjectFile | None:
@@ -121,19 +125,22 @@ def unreviewed(root: Path) -> ProjectFile | None:
     return None if text is None or (trusted and trusted.text == text) else file.parse(text, root)
 
 
-def check_restrictions(root: Path) -> None:
-    """A mistake elsewhere in the file must not let a run start without its `deny` or `hide`."""
+def unreviewed_if_readable(root: Path, *, decides_workspace: bool = False) -> ProjectFile | None:
+    """A mistake elsewhere in the file must not let a run start without its `deny`, `hide` or clone."""
+    text = ""
     try:
         text = file.read_text(root) or ""
-    except (SbxError, OSError):  # `warn_if_untrusted` says so
-        return
-    if re.search(r"""^\s*["']?(deny|hide)\b""", text, re.MULTILINE | re.IGNORECASE):
-        try:
-            unreviewed(root)
-        except SbxError as error:
+        return unreviewed(root)
+    except (SbxError, OSError) as error:
+        if re.search(r"""^\s*["']?(deny|hide)\b""", text, re.MULTILINE | re.IGNORECASE):
+            message = f"what {file.NAME} denies or hides cannot be applied: {error}"
+            raise SbxError(message, getattr(error, "hint", "check its owner and permissions")) from None
+        if decides_workspace:
             raise SbxError(
-                f"what {file.NAME} denies or hides cannot be applied: {error}", error.hint
+                f"{file.NAME} may ask for a clone, and cannot be read: {error}",
+                "correct it, or choose with --clone or --workspace sync",
             ) from None
+        return None  # `warn_if_untrusted` names the error
 
 
 def warn_if_untrusted(root: Path) -> None:

@@ -104,10 +104,8 @@ def with_defaults(options: Options, project: Path, use_defaults: bool) -> Option
 
 
 def _hidden_without_trust(project: Path) -> list[str]:
-    trust.check_restrictions(project)
-    with contextlib.suppress(SbxError, OSError):  # the other machine reports it
-        return file.restrictions_of(trust.unreviewed(project) or file.ProjectFile(), Options()).hide
-    return []
+    """The other machine reports a file that cannot be read."""
+    return file.restrictions_of(trust.unreviewed_if_readable(project) or file.ProjectFile(), Options()).hide
 
 
 def _hidden_by_file(project: Path) -> list[str]:

@@ -213,13 +213,6 @@ class Journal:
         os.utime(self.checkpoints.folder)  # `prune` goes by this time
         return turn
 
-    def size(self) -> int:
-        total = 0
-        for number in self.numbers():
-            with contextlib.suppress(FileNotFoundError):
-                total += self.path(number).stat().st_blocks * 512
-        return total + files.total_size(self.folder.glob("*.attic"))
-
     def _folder_mark(self) -> tuple[str, int]:
         born = identity_of(self.project).partition(":")[2] if sys.platform == "linux" else ""
         return self.project, int(born or 0)
@@ -255,7 +248,8 @@ class Journal:
 
         def free() -> int:
             on_disk = shutil.disk_usage(self.folder).free - settings.limits.host_reserve
-            return min(on_disk, settings.files.checkpoint_size - self.size())
+            used = files.total_size([*map(self.path, self.numbers()), *self.folder.glob("*.attic")])
+            return min(on_disk, settings.files.checkpoint_size - used)
 
         self.expire(needed - free())
         return free()
