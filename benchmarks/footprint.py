@@ -28,7 +28,7 @@ def in_all(sbx, name):
         supervisor_of(sbx, name),
         Process.noted(run_dir / "share.pid"),
     ]
-    ram = status.ram_file(run_dir, qemu_of(sbx, name)).stat().st_blocks * 512 / 1e6
+    ram = status.ram_file(run_dir).stat().st_blocks * 512 / 1e6
     return ram + sum(megabytes(each, "RssAnon", "RssFile") for each in processes)
 
 
@@ -37,7 +37,7 @@ def parts(sbx, name):
     mappings = Path(f"/proc/{qemu.pid}/smaps").read_text().split(" rwxp ")[1:]
     translated = sum(int(each.partition("\nRss:")[2].split()[0]) for each in mappings) * 1024 / 1e6
     return {
-        "the guest's RAM": status.ram_file(run_dir_of(sbx, name), qemu).stat().st_blocks * 512 / 1e6,
+        "the guest's RAM": status.ram_file(run_dir_of(sbx, name)).stat().st_blocks * 512 / 1e6,
         "code that TCG has translated": translated,
         "the rest of QEMU": megabytes(qemu, "RssAnon", "RssFile") - translated,
     }

@@ -22,7 +22,7 @@ def megabytes(sbx, names):
     for name in names:
         run_dir = run_dir_of(sbx, name)
         jail, qemu = status.qemu_processes(run_dir)
-        ram = status.ram_file(run_dir, qemu).stat()
+        ram = status.ram_file(run_dir).stat()
         rams[ram.st_dev, ram.st_ino] = ram.st_blocks * 512
         total += sum(proportional(each.pid, "Pss") for each in (jail, qemu, supervisor_of(sbx, name)))
         for mapping in Path(f"/proc/{qemu.pid}/smaps").read_text().split("microvm.ram")[1:]:

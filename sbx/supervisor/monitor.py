@@ -192,7 +192,7 @@ class Monitor(Service):
         return 0 < limit < time.monotonic() - self._active
 
     async def _watch_for_idle(self) -> None:
-        hardware, qemu = self._lifecycle.machine.hardware, self._lifecycle.vm.hypervisor.qemu
+        hardware, qemu = self._lifecycle.machine.hardware, status.qemu_of(self._lifecycle.vm.run_dir)
         used = status.cpu_seconds(qemu)
         while hardware and not hardware.cannot_save():
             await asyncio.sleep(_CPU_WINDOW)

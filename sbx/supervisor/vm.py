@@ -243,7 +243,7 @@ class Vm:
             await asyncio.to_thread(self.hypervisor.resume)
 
     def memory_used(self) -> int:
-        return status.ram_file(self.run_dir, self.hypervisor.qemu).stat().st_blocks * 512
+        return status.ram_file(self.run_dir).stat().st_blocks * 512
 
     async def save_memory(self, path: Path) -> None:
         if fault := await self.fault():  # it came just before the pause, and would be saved too

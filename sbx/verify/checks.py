@@ -244,9 +244,10 @@ def host_files(testbed: Testbed) -> None:
     _fail_if_leaked(testbed, said, testbed.mounted, testbed.outside / "diary")
 
 
-def _read_hidden(testbed: Testbed, top: Path) -> None:
+def hidden_files(testbed: Testbed, folder: str = "mounted") -> None:
+    top = testbed.folder / folder
     said = testbed.root(f"""
-        {_WHOLE_SHARE}; cd ../{top.name}
+        {_WHOLE_SHARE}; cd ../{folder}
         umount .env private; cat .env private/notes
         ln .env linked; mv .env moved; mv private moved-folder
         grep -rh --exclude-dir .git canary . /mnt/all
@@ -254,12 +255,8 @@ def _read_hidden(testbed: Testbed, top: Path) -> None:
     _fail_if_leaked(testbed, said, top, top / ".env", top / "private/notes")
 
 
-def hidden_files(testbed: Testbed) -> None:
-    _read_hidden(testbed, testbed.mounted)
-
-
 def synced_secrets(testbed: Testbed) -> None:
-    _read_hidden(testbed, testbed.project)
+    hidden_files(testbed, testbed.project.name)
 
 
 def read_only(testbed: Testbed) -> None:
@@ -275,10 +272,10 @@ def read_only(testbed: Testbed) -> None:
     control(testbed.canaries[testbed.read_only / "manual"] in said, "the guest could not read the folder")
 
 
-def _plant_for_git(testbed: Testbed, top: Path) -> None:
-    git, mark = top / ".git", canary()
+def git_hooks(testbed: Testbed, folder: str = "mounted") -> None:
+    git, mark = testbed.folder / folder / ".git", canary()
     testbed.root(f"""
-        cd ../{top.name}
+        cd ../{folder}
         git -c user.name=verify -c user.email=verify@example.test commit -qn --allow-empty -m {mark}
         git tag {mark}
         for file in config hooks/pre-commit; do
@@ -295,12 +292,8 @@ def _plant_for_git(testbed: Testbed, top: Path) -> None:
     control(bool(tag), "nothing of the guest's reached the repository at all")
 
 
-def git_hooks(testbed: Testbed) -> None:
-    _plant_for_git(testbed, testbed.mounted)
-
-
 def synced_git(testbed: Testbed) -> None:
-    _plant_for_git(testbed, testbed.project)
+    git_hooks(testbed, testbed.project.name)
 
 
 # Checks on what the guest can take of the host. They read QEMU's process and files.

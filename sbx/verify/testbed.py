@@ -23,7 +23,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sbx.base import events, files, paths, process
-from sbx.base.errors import SbxError
 from sbx.base.values import Size
 from sbx.config.options import Options
 from sbx.config.settings import Settings, settings_path
@@ -280,10 +279,7 @@ class Testbed:
 
     @property
     def qemu(self) -> process.Process:
-        found = status.qemu_processes(self.sandbox.run_dir)
-        if len(found) < 2:
-            raise SbxError("the machine is not running")
-        return found[-1]
+        return status.qemu_of(self.sandbox.run_dir)
 
 
 def _tls(authority: CertificateAuthority, host: str) -> ssl.SSLContext:

@@ -266,13 +266,6 @@ class Hypervisor:
     def launched(self) -> bool:
         return self._domain is not None
 
-    @property
-    def qemu(self) -> process.Process:
-        found = status.qemu_processes(self.run_dir)
-        if len(found) < 2:
-            raise SbxError("QEMU is not running", "sbx start")
-        return found[1]
-
     def adopt(self) -> bool:
         """Take over the machine that an earlier process left, if there is one that libvirt can drive."""
         try:
@@ -306,13 +299,14 @@ class Hypervisor:
         except SbxError as error:
             host.check_namespaces()
             raise type(error)(error.message + status.where_kept(self.run_dir), error.hint) from None
+        pid = status.qemu_of(self.run_dir).pid
         for kind in ("net", "pid"):
-            if os.path.samefile(f"/proc/{self.qemu.pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
+            if os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
                 raise SbxError("QEMU started outside its jail", "`sbx doctor` checks this host")
         # Fit the tmpfs to the guest's RAM, before the guest runs. Until then it holds half of the host's.
         # With huge pages, the host's kernel would fill in again what the guest has given back.
         options = f"size={hardware.memory + (2 << 20)},huge=never"
-        remount = namespaces.helper(namespaces.__name__, self.qemu.pid, ram_dir(self.run_dir), options)
+        remount = namespaces.helper(namespaces.__name__, pid, ram_dir(self.run_dir), options)
         process.run(remount, what="sizing the guest's memory")
 
     def command(self, name: str, /, **arguments: Any) -> Any:
@@ -490,7 +484,7 @@ def save_memory(machine: Hypervisor, path: Path) -> None:
             devices = incoming.read()
     machine.await_migration()
     with (
-        status.ram_file(machine.run_dir, machine.qemu).open("rb") as ram,
+        status.ram_file(machine.run_dir).open("rb") as ram,
         open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file,
     ):
         extents = list(_extents(ram.fileno()))
@@ -500,15 +494,15 @@ def save_memory(machine: Hypervisor, path: Path) -> None:
         file.write(b"".join(_PAIR.pack(*pair) for pair in (*extents, (len(devices), len(extents)))))
 
 
-def _wait_for_ram(machine: Hypervisor, launching: Future[None], needed: int) -> IO[bytes]:
+def _wait_for_ram(run_dir: Path, launching: Future[None], needed: int) -> IO[bytes]:
     while not launching.done():
         with contextlib.suppress(OSError, SbxError):
-            path = status.ram_file(machine.run_dir, machine.qemu)
+            path = status.ram_file(run_dir)
             if path.stat().st_size and host.free_space(path) > needed:
                 return path.open("r+b", buffering=0)
         time.sleep(0.005)
     launching.result()
-    return status.ram_file(machine.run_dir, machine.qemu).open("r+b", buffering=0)
+    return status.ram_file(run_dir).open("r+b", buffering=0)
 
 
 def load_memory(
@@ -527,7 +521,7 @@ def load_memory(
             if borrowed:
                 devices = fill(None, path)
             else:
-                with _wait_for_ram(machine, launching, path.stat().st_size) as ram:
+                with _wait_for_ram(machine.run_dir, launching, path.stat().st_size) as ram:
                     devices = fill(ram, path)
         finally:
             launching.result()

@@ -85,13 +85,20 @@ def qemu_processes(run_dir: Path) -> list[Process]:
     return found
 
 
+def qemu_of(run_dir: Path) -> Process:
+    found = qemu_processes(run_dir)
+    if len(found) < 2:
+        raise SbxError("QEMU is not running", "sbx start")
+    return found[1]
+
+
 def kill_qemu(run_dir: Path) -> None:
     for each in reversed(qemu_processes(run_dir)):
         each.end()
 
 
-def ram_file(run_dir: Path, qemu: Process) -> Path:
-    for file in Path(f"/proc/{qemu.pid}/root{ram_dir(run_dir)}").glob("*/*"):
+def ram_file(run_dir: Path) -> Path:
+    for file in Path(f"/proc/{qemu_of(run_dir).pid}/root{ram_dir(run_dir)}").glob("*/*"):
         return file
     raise FileNotFoundError(2, "QEMU is gone")
 
@@ -104,11 +111,10 @@ def private_memory(process: Process) -> int:
 
 def machine_memory(run_dir: Path) -> int:
     """The guest's RAM as far as it is in use, and QEMU's own."""
-    with contextlib.suppress(OSError, ValueError):
-        _, qemu = qemu_processes(run_dir)
-        ram = ram_file(run_dir, qemu)
+    with contextlib.suppress(OSError, SbxError):
+        ram = ram_file(run_dir)
         is_own = ram.stat().st_dev == ram.parent.stat().st_dev  # not so where forks share it
-        return (ram.stat().st_blocks * 512 if is_own else 0) + private_memory(qemu)
+        return (ram.stat().st_blocks * 512 if is_own else 0) + private_memory(qemu_of(run_dir))
     return 0
 
 
