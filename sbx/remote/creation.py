@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -34,7 +33,7 @@ from sbx.sandbox.step import Change, Spec
 from sbx.secrets import grants
 from sbx.tasks.record import in_turns
 from sbx.tree import nofollow
-from sbx.workspace import guest_scripts
+from sbx.workspace.guest_scripts import TAR_END, write_tar_entry
 from sbx.workspace.record import writable_folders
 from sbx.workspace.secret_files import normal_glob
 
@@ -59,12 +58,10 @@ def _send_personal_files(server: Server, name: str, agent: profile.Profile, repo
     top = f"/{agent.personal.folder}"
 
     def write(stream: BinaryIO) -> None:
-        archive = guest_scripts.TarWriter(stream)
         for path, (data, executable) in contents.items():
             inside = str(nofollow.below(f"/{path}", top))
-            archive.header(inside, tarfile.REGTYPE, 0o700 if executable else 0o600, len(data))
-            stream.write(data + bytes(-len(data) % tarfile.BLOCKSIZE))
-        archive.finish()
+            write_tar_entry(stream, inside, data, 0o700 if executable else 0o600)
+        stream.write(TAR_END)
 
     server.send(served.set_personal_files, write, name)
 

@@ -209,13 +209,9 @@ def patch(trial: str | None, number: int, other: int | None = None, *, stat: boo
     """Line by line: what an attempt changed, or with `other` what leads from its result to that one's."""
     found = record.find(trial)
     commits = [_with_result(found, each)[1].commit for each in (number, other) if each is not None]
-    ends = [results.original(found), *commits][-2:]
-    shape = "--stat=100" if stat else "--patch"
-    with (
-        results.opened(found) as source,
-        source.scratch.running("diff-tree", "-r", "-M", shape, *ends) as text,
-    ):
-        yield from iter(lambda: text.readline(1 << 20), b"")
+    old, new = [results.original(found), *commits][-2:]
+    with results.opened(found) as source:
+        yield from trees.patch(source.scratch, old, new, stat)
 
 
 @forwarded("attempts.output", cluster="attempt")

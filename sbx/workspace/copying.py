@@ -24,7 +24,7 @@ from sbx.tree import nofollow, versions
 from sbx.tree.versions import ABSENT, HeldError, Item
 from sbx.workspace import scan
 from sbx.workspace.checkpoints import Store
-from sbx.workspace.guest_scripts import TarWriter, TransferLimit, bad_reply, tar_entries
+from sbx.workspace.guest_scripts import TAR_END, TransferLimit, bad_reply, tar_entries, write_tar_entry
 from sbx.workspace.journal import Turn
 from sbx.workspace.writer import Writer, open_writer
 
@@ -170,30 +170,27 @@ def _stays_in(top: str, inside: str, target: str) -> bool:
 
 def pack(source: str, stream: BinaryIO, stats: CopyStats) -> None:
     """Write a real path as an archive whose top entry is called "item"."""
-    archive = TarWriter(stream)
     with nofollow.folder(os.path.dirname(source)) as parent:
-        _pack(archive, parent, os.path.basename(source) or ".", "item", source, stats)
-    archive.finish()
+        _pack(stream, parent, os.path.basename(source) or ".", "item", source, stats)
+    stream.write(TAR_END)
 
 
-def _pack(archive: TarWriter, parent: int, name: str, inside: str, shown: str, stats: CopyStats) -> None:
+def _pack(stream: BinaryIO, parent: int, name: str, inside: str, shown: str, stats: CopyStats) -> None:
     try:
         found = os.lstat(name, dir_fd=parent)
         mode, time = found.st_mode & 0o777, max(int(found.st_mtime), 0)
         if stat.S_ISLNK(found.st_mode):
-            archive.header(inside, tarfile.SYMTYPE, mode, time=time, link=os.readlink(name, dir_fd=parent))
+            link = os.readlink(name, dir_fd=parent)
+            write_tar_entry(stream, inside, mode=mode, time=time, kind=tarfile.SYMTYPE, link=link)
         elif stat.S_ISREG(found.st_mode):
             with nofollow.open_in(parent, name) as file:
-                size = os.fstat(file.fileno()).st_size
-                archive.header(inside, tarfile.REGTYPE, mode, size, time)
-                for count in archive.content(file, size):
-                    stats.add(size=count)
+                write_tar_entry(stream, inside, file, mode, time, progress=lambda size: stats.add(size=size))
         elif stat.S_ISDIR(found.st_mode) and inside.count("/") < _MAX_DEPTH:
             folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
             try:
-                archive.header(inside, tarfile.DIRTYPE, mode, time=time)
+                write_tar_entry(stream, inside, mode=mode, time=time, kind=tarfile.DIRTYPE)
                 for each in sorted(os.listdir(folder)):
-                    _pack(archive, folder, each, f"{inside}/{each}", f"{shown}/{each}", stats)
+                    _pack(stream, folder, each, f"{inside}/{each}", f"{shown}/{each}", stats)
             finally:
                 os.close(folder)
             return

@@ -29,6 +29,7 @@ _ERROR_TIMEOUT = 30
 _MAX_HEADER = 1 << 20
 # What an entry costs on disk even when it is empty.
 _BLOCK = 4096
+TAR_END = bytes(tarfile.RECORDSIZE)
 
 
 def bad_reply(what: str) -> SbxError:
@@ -130,37 +131,29 @@ def _pipe() -> tuple[BinaryIO, BinaryIO]:
     return open(reading, "rb"), open(writing, "wb")
 
 
-class TarWriter:
+def write_tar_entry(
+    stream: BinaryIO,
+    name: str,
+    content: bytes | BinaryIO = b"",
+    mode: int = 0o644,
+    time: int = 0,
+    kind: bytes = tarfile.REGTYPE,
+    link: str = "",
+    progress: Callable[[int], object] = lambda size: None,
+) -> None:
     """tarfile's own writer keeps every entry in memory, and reports no progress within a file."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
-
-    def header(self, name: str, kind: bytes, mode: int, size: int = 0, time: int = 0, link: str = "") -> None:
-        entry = tarfile.TarInfo(name)
-        entry.type, entry.mode, entry.size, entry.mtime, entry.linkname = kind, mode, size, time, link
-        self._stream.write(entry.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape"))
-
-    def content(self, file: IO[bytes], size: int) -> Iterator[int]:
-        """Yields the size of each piece as it goes."""
-        left = size
-        while left:
-            if not (chunk := file.read(min(left, _CHUNK))):
-                raise EOFError
-            self._stream.write(chunk)
-            left -= len(chunk)
-            yield len(chunk)
-        self._stream.write(bytes(-size % tarfile.BLOCKSIZE))
-
-    def add(self, name: str, source: bytes | IO[bytes]) -> None:
-        file = io.BytesIO(source) if isinstance(source, bytes) else source
-        size = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        self.header(name, tarfile.REGTYPE, 0o644, size)
-        sum(self.content(file, size))
-
-    def finish(self) -> None:
-        self._stream.write(bytes(tarfile.RECORDSIZE))
+    file = io.BytesIO(content) if isinstance(content, bytes) else content
+    left = len(content) if isinstance(content, bytes) else os.fstat(content.fileno()).st_size
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.mode, entry.size, entry.mtime, entry.linkname = kind, mode, left, time, link
+    stream.write(entry.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape"))
+    while left:
+        if not (chunk := file.read(min(left, _CHUNK))):
+            raise EOFError
+        stream.write(chunk)
+        left -= len(chunk)
+        progress(len(chunk))
+    stream.write(bytes(-entry.size % tarfile.BLOCKSIZE))
 
 
 class _LimitedReader(io.RawIOBase):

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from sbx.config import formats
 from sbx.sandbox.record import SandboxRecord
@@ -18,16 +17,12 @@ SIGNING = "/etc/gitconfig.signing"
 _CARRIED = ("user.name", "user.email", "init.defaultbranch", "core.autocrlf", "core.eol")
 
 
-class GuestGit(NamedTuple):
-    settings: str
-    ignore: str
-
-
-def for_guest(sandbox: SandboxRecord) -> GuestGit:
+def for_guest(sandbox: SandboxRecord) -> tuple[str, str]:
+    """The text of its git settings, and of its global ignore rules."""
     # Shared files appear as the agent's, and root should be able to use git on them too.
     settings = [("safe.directory", "*"), ("include.path", SIGNING)]
     if sandbox.workspace == "none":
-        return GuestGit(git.render_settings(settings), "")
+        return git.render_settings(settings), ""
     if sandbox.workspace == "mount":
         # Recording an upstream would write the repository's settings, which are read-only.
         settings.append(("branch.autoSetupMerge", "false"))
@@ -39,7 +34,7 @@ def for_guest(sandbox: SandboxRecord) -> GuestGit:
     host = git.Git(repositories[0].git_dir if repositories else "/dev/null")
     found = {key: value for _, key, value in host.labelled_settings("scope")}
     settings += [(key, found[key]) for key in _CARRIED if key in found]
-    return GuestGit(git.render_settings(settings), global_ignore())
+    return git.render_settings(settings), global_ignore()
 
 
 def global_ignore() -> str:

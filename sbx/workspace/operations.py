@@ -124,10 +124,7 @@ def diff_with_patches(
         def patch(repository: RepositoryChanges, stat: bool) -> Iterator[bytes]:
             found = next(each for each in works if each.source.record.path == repository.path)
             prefix = found.source.inside("")
-            full = ["--patch", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"]
-            how = ("diff-tree", "-r", "-M", *(["--stat=100"] if stat else full))
-            with found.scratch.running(*how, found.baseline, found.changed_tree()) as text:
-                yield from iter(lambda: text.readline(1 << 20), b"")
+            yield from trees.patch(found.scratch, found.baseline, found.changed_tree(), stat, prefix)
 
         yield Diff(list(map(_changes, works)), flags, access.findings(sandbox), named), patch
         _warn(sandbox, works)

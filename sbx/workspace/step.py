@@ -155,8 +155,10 @@ class ShareStep(Step):
             _follow_file(change)
 
     def apply(self, change: Change) -> None:
-        is_changed = change.new or (change.spec.reshare and _reshare(change))
-        if is_changed and (folder := _holding_sbx(change.sandbox)):
+        if not (change.new or (change.spec.reshare and _reshare(change))):
+            return
+        # A checkout of sbx, or a project whose virtual environment has it.
+        if folder := next(filter(Path(__file__).resolve().is_relative_to, change.sandbox.writable), None):
             events.warn(
                 f"{folder} holds sbx itself, so whatever runs in this sandbox can run code on the host. "
                 "Give an agent --clone here"
@@ -292,11 +294,6 @@ def _mention_moved(sandbox: SandboxRecord) -> None:
             events.notice(
                 f"If this project was {other.project}, `sbx relocate {other.name}` brings its sandbox here."
             )
-
-
-def _holding_sbx(sandbox: SandboxRecord) -> Path | None:
-    """A checkout of sbx, or a project whose virtual environment has it."""
-    return next(filter(Path(__file__).resolve().is_relative_to, sandbox.writable), None)
 
 
 _INSTEAD = {

@@ -48,6 +48,13 @@ def changes(repository: Git, old: str | None, new: str | None) -> dict[str, Chan
     return found
 
 
+def patch(repository: Git, old: str, new: str, stat: bool, prefix: str = "") -> Iterator[bytes]:
+    """Line by line, or with `stat` its diffstat. `prefix` goes before each path of a patch."""
+    shape = ["--stat=100"] if stat else ["--patch", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"]
+    with repository.running("diff-tree", "-r", "-M", *shape, old, new) as text:
+        yield from iter(lambda: text.readline(1 << 20), b"")
+
+
 def with_index(repository: Git, work_tree: str | None = None) -> Git:
     """The same repository with an empty index of its own."""
     return repository.using(work_tree, GIT_INDEX_FILE=f"{repository.git_dir}/index-{os.urandom(4).hex()}")

@@ -15,9 +15,9 @@ from sbx.base.text import one_line
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
 from sbx.tree.git_values import operation_in
-from sbx.workspace import git, guest_scripts, identity, objects, trees
+from sbx.workspace import git, identity, objects, trees
 from sbx.workspace.discovery import no_repository
-from sbx.workspace.guest_scripts import GuestScripts, bad_reply
+from sbx.workspace.guest_scripts import TAR_END, GuestScripts, bad_reply, write_tar_entry
 from sbx.workspace.record import Workspace, branch_of
 from sbx.workspace.trees import HostRepository
 from sbx.workspace.work import capture, filters, foreign_filters
@@ -156,13 +156,12 @@ def git_archive(
             small = {f"objects/pack/{name}": b"" for name in promised} | dict(small)
 
         def write(stream: BinaryIO) -> None:
-            archive = guest_scripts.TarWriter(stream)
             for name, path in files.items():
                 with nofollow.opened(path) as file:
-                    archive.add(name, file)
+                    write_tar_entry(stream, name, file)
             for name, content in sorted(small.items(), key=lambda each: each[0].startswith("sbx-")):
-                archive.add(name, content)
-            archive.finish()
+                write_tar_entry(stream, name, content)
+            stream.write(TAR_END)
 
         yield write
 

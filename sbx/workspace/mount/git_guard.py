@@ -11,8 +11,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 from sbx.base.errors import SbxError
 from sbx.tree import nofollow
@@ -31,49 +30,6 @@ _FILES = (
     "info/attributes",
     "objects/info/alternates",
 )
-
-
-class Protection(NamedTuple):
-    """The paths of a repository that a guest must not write."""
-
-    read_only: set[str]
-    # Paths that cannot be renamed or removed, though their content may change.
-    pinned: set[str]
-    # Paths of hooks and included config that do not exist yet, but that git would use.
-    absent: set[str]
-
-
-def protection_of(work_tree: str, git_dir: str, writable: Sequence[str], whole: bool) -> Protection:
-    """`writable` are the folders that the guest can write. With `whole`, nothing of git's may change."""
-
-    def reachable(path: str) -> bool:
-        return any(nofollow.below(path, root) is not None for root in writable)
-
-    found = Protection(set(), set(), set())
-    wanted = [f"{work_tree}/.git"] if not os.path.isdir(f"{work_tree}/.git") else []
-    found.pinned.add(f"{work_tree}/.git")
-    waiting = [common] if reachable(common := git.common_dir(git_dir)) else []
-    if whole:
-        wanted += waiting
-    for folder in [] if whole else waiting:
-        waiting += quarantine.inspect(folder, work_tree, [work_tree]).inner
-        found.pinned.add(folder)
-        if not os.path.lexists(f"{folder}/commondir"):
-            nofollow.make_folder(f"{folder}/hooks")
-        elif folder != git_dir and not reachable(
-            git.follow(folder, nofollow.read(f"{folder}/gitdir") or b"/")
-        ):
-            # The guest cannot see this worktree, so its `git gc` would prune it as deleted.
-            wanted.append(folder)
-        wanted += [path for name in _FILES if os.path.lexists(path := f"{folder}/{name}")]
-        if os.path.isdir(hooks := f"{folder}/hooks"):
-            wanted += [path for name in os.listdir(hooks) if os.path.islink(path := f"{hooks}/{name}")]
-    for path in (*wanted, *named_by_settings(work_tree, git_dir)):
-        actual = os.path.realpath(path)
-        found.pinned.add(os.path.normpath(path))
-        if reachable(actual) and actual != work_tree:
-            (found.read_only if os.path.exists(actual) else found.absent).add(actual)
-    return found
 
 
 def named_by_settings(work_tree: str, git_dir: str) -> Iterator[str]:
@@ -95,11 +51,11 @@ class GitGuard:
         masks: PathMasks,
         writable: Sequence[str],
         own: dict[str, str],
-        whole: dict[str, bool],
+        whole: str | None,
         state: GuardState,
         report: Callable[[str, str], None],
     ) -> None:
-        """By work tree, `own` has its git folder, and `whole` whether all of that folder is read-only."""
+        """`own` has each work tree's git folder. Of the work tree `whole`, nothing of git's may change."""
         self._masks, self._writable, self._own, self._whole = masks, writable, own, whole
         self._state, self._report = state, report
         # Folders that have a `.git`, or are one.
@@ -107,6 +63,7 @@ class GitGuard:
         self.folders: set[str] = set()
         self.read_only: set[str] = set()
         self.undecided = False
+        # Paths of hooks and included config that do not exist yet, but that git would use.
         self._absent: dict[str, str] = {}
         self._versions: dict[str, object] = {}
         self._lock = threading.Lock()
@@ -116,14 +73,42 @@ class GitGuard:
 
     def protect(self, guest_ran: bool = False) -> None:
         for work_tree, git_dir in self._own.items():
-            found = protection_of(work_tree, git_dir, self._writable, self._whole[work_tree])
-            self._absent = self._absent | dict.fromkeys(found.absent, git_dir)
+            wanted, pinned = self._to_protect(work_tree, git_dir)
+            read_only, absent = set[str](), set[str]()
+            for path in (*wanted, *named_by_settings(work_tree, git_dir)):
+                actual = os.path.realpath(path)
+                pinned.add(os.path.normpath(path))
+                if self._root_of(actual) and actual != work_tree:
+                    (read_only if os.path.exists(actual) else absent).add(actual)
+            self._absent = self._absent | dict.fromkeys(absent, git_dir)
             with self._lock:
-                unmasked = self._masks.protect(found.read_only - self.read_only)
-                self.read_only |= found.read_only
+                unmasked = self._masks.protect(read_only - self.read_only)
+                self.read_only |= read_only
                 if guest_ran:
                     self._state.exposed |= set(map(quarantine.digest, unmasked))
-            self._masks.pin(found.pinned)
+            self._masks.pin(pinned)
+
+    def _to_protect(self, work_tree: str, git_dir: str) -> tuple[list[str], set[str]]:
+        """Git's paths that a guest must not write, and those that it only must not rename or remove."""
+        wanted = [f"{work_tree}/.git"] if not os.path.isdir(f"{work_tree}/.git") else []
+        pinned = {f"{work_tree}/.git"}
+        waiting = [common] if self._root_of(common := git.common_dir(git_dir)) else []
+        if work_tree == self._whole:
+            return wanted + waiting, pinned
+        for folder in waiting:
+            waiting += quarantine.inspect(folder, work_tree, [work_tree]).inner
+            pinned.add(folder)
+            if not os.path.lexists(f"{folder}/commondir"):
+                nofollow.make_folder(f"{folder}/hooks")
+            elif folder != git_dir and not self._root_of(
+                git.follow(folder, nofollow.read(f"{folder}/gitdir") or b"/")
+            ):
+                # The guest cannot see this worktree, so its `git gc` would prune it as deleted.
+                wanted.append(folder)
+            wanted += [path for name in _FILES if os.path.lexists(path := f"{folder}/{name}")]
+            if os.path.isdir(hooks := f"{folder}/hooks"):
+                wanted += [path for name in os.listdir(hooks) if os.path.islink(path := f"{hooks}/{name}")]
+        return wanted, pinned
 
     def concerns(self, path: str) -> bool:
         return path in self.read_only or path in self._absent or path.endswith("/.git")
@@ -210,9 +195,6 @@ class GitGuard:
         return [
             os.path.realpath(os.path.join(place, os.fsdecode(path))) for path in _GITLINK.findall(listing)
         ]
-
-    def blobs(self, paths: Iterable[str]) -> dict[str, str]:
-        return git.blobs(self.places, paths)
 
     def _judge(self, top: str, suspects: list[Suspect], trusting: bool) -> None:
         known = self._state.known

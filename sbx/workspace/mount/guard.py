@@ -164,10 +164,10 @@ class Hider:
             self._masked |= found
             return bool(unmasked)
 
-    def harmless(self, paths: Iterable[str], blobs: Callable[[list[str]], dict[str, str]]) -> set[str]:
-        """The paths that need not be hidden. `blobs` looks paths up in git's index."""
+    def harmless(self, paths: Iterable[str], places: Collection[str]) -> set[str]:
+        """The paths that need not be hidden. `places` are the repositories whose index counts."""
         asked = {path: os.path.realpath(path) for path in paths if not self._by_glob(path, False)}
-        indexed, found = blobs(list(asked.values())), set()
+        indexed, found = git.blobs(places, asked.values()), set()
         for path, actual in asked.items():
             content = nofollow.read(actual)
             in_git = content and actual in indexed and _is_blob(content, indexed[actual])
@@ -175,12 +175,12 @@ class Hider:
                 found.add(path)
         return found
 
-    def reconsider(self, blobs: Callable[[list[str]], dict[str, str]]) -> bool:
+    def reconsider(self, places: Collection[str]) -> bool:
         """Unhide the files that are harmless now. Returns whether there were any."""
         with self._lock:
             self._masked = {path: at for path, at in self._masked.items() if os.path.lexists(at)}
             before = {path: scan.version(path) for path in self._masked}
-        harmless = self.harmless(before, blobs)
+        harmless = self.harmless(before, places)
         with self._lock:
             freed = {self._masked.pop(path) for path in harmless if scan.version(path) == before[path]}
             self._masks.show(freed - set(self._masked.values()))
@@ -238,7 +238,7 @@ class ShareGuard:
         writable = [each.host for each in folders if not each.read_only]
         # A read-only mount of a part of the project would otherwise be writable through the project.
         self._read_only = {each.host for each in folders if each.read_only}.difference(writable)
-        whole = {root: sandbox.git == "ro" and root == sandbox.project for root in self._own}
+        whole = sandbox.project if sandbox.git == "ro" else None
         self.git = GitGuard(self._masks, writable, self._own, whole, self._state, self._report)
         self._watch: scan.Inotify | None = None
         self._ignored: set[str] = set()
@@ -334,7 +334,7 @@ class ShareGuard:
             folders.append(folder)
             secrets += self._inspect(folder, entries)
         if fresh := [path for path in secrets if not self.hider.knows(path)]:
-            harmless = self.hider.harmless(fresh, self.git.blobs)
+            harmless = self.hider.harmless(fresh, self.git.places)
             secrets = [path for path in secrets if path not in harmless]
         self._hide(secrets)
         if self._watch:
@@ -382,7 +382,7 @@ class ShareGuard:
         # A folder may have changed between its scan and its new watch, so scan again.
         if self._watch and sum(map(self._watch.add, self.git.folders | self.git.places)):
             self._wanted.set()
-        if self.hider.reconsider(self.git.blobs):
+        if self.hider.reconsider(self.git.places):
             self.on_masks()
 
     def _keep_local_folders(self) -> None:

@@ -70,7 +70,7 @@ class WorkspaceService(GuardService):
         super().__init__(context)
         self._folders: list[Mount] = []
         self._server: Process | None = None
-        self._git = identity.GuestGit("", "")
+        self._git_settings = self._git_ignore = ""
         self._edited = asyncio.Event()
         self._masked = asyncio.Event()
 
@@ -108,7 +108,7 @@ class WorkspaceService(GuardService):
             guard.start(adopting)
             if guard.short_of_watches:
                 loop.call_soon_threadsafe(self.context.notice, scan.SHORT_OF_WATCHES)
-        self._git = identity.for_guest(sandbox)
+        self._git_settings, self._git_ignore = identity.for_guest(sandbox)
 
     def _start_server(self) -> Process:
         sandbox = self.context.sandbox
@@ -133,8 +133,8 @@ class WorkspaceService(GuardService):
             root=sandbox.guest_root,
             shared=[folder.guest for folder in self._folders],
             local=[sandbox.guest_root] if sandbox.workspace in ("clone", "sync") else local,
-            git_settings=self._git.settings,
-            git_ignore=self._git.ignore + identity.ignoring(hidden[:5000]),
+            git_settings=self._git_settings,
+            git_ignore=self._git_ignore + identity.ignoring(hidden[:5000]),
         )
 
     async def opened(self) -> None:
