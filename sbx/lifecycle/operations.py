@@ -176,7 +176,7 @@ def resume(name: str | None) -> None:
     start_machine(sandbox)
 
 
-@forwarded("lifecycle.fork", via="fork")
+@forwarded("lifecycle.fork", via="fork", machine_only="A fork")
 def fork(
     name: str | None,
     copies: list[str] | int,

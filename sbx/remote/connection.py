@@ -165,6 +165,8 @@ class RemoteRequest(wire.Request, kw_only=True):
     # CLIENT/KEY/NAME of the caller's project.
     project: str
     loans: dict[str, Loan] = {}
+    # Whether the function gets an `owner`, which is closed when the caller's is.
+    is_owned: bool = False
 
 
 def lost(address: str) -> UnreachableError:
@@ -215,10 +217,13 @@ class Server:
             )
 
     def call(self, function: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
-        """An iterator or a context manager keeps its stream until it is finished."""
+        """An iterator, a context manager or a call with an `owner` keeps its stream until it is finished."""
         arguments = inspect.signature(function).bind_partial(*args, **options).arguments
         place = place_of(self.project or store.project_root())
         request = RemoteRequest(str(route_of(function).name), arguments, project=place, loans=self.loans)
+        if owner := arguments.pop("owner", None):
+            request.is_owned = True
+            return cast(T, owner.enter_context(self._entered(request, wire.types_of(function)["return"])))
         if is_context_manager(function):
             return cast(T, self._entered(request, item_type(function)))
         if kind := item_type(function):

@@ -209,13 +209,13 @@ def making(call: Call) -> Iterator[Any]:
             stub = stubs.record(address, before)
             held, own = loans.held_by(stub), stubs.is_own(stub)
             # Its creation can finish there after the command here was interrupted.
-            is_granted = before.parent or (stub.folder / _GRANTED).exists()
+            is_granted = before.sandbox.parent or (stub.folder / _GRANTED).exists()
             is_same = before.project_file == _trusted(project).text and stub.project == str(project)
             is_first = is_same and not is_granted
             project = Path(stub.project) if own else project
             merged = replace(
                 merged if is_first else flags,
-                agent=flags.agent or before.agent,
+                agent=flags.agent or before.sandbox.agent,
                 hide=[*stubs.hidden(stub), *([*flags.hide, *_hidden_by_file(project)] if own else ())],
                 workspace=stub.workspace if own else "none",
             )
@@ -274,7 +274,7 @@ def start_trial(call: Call) -> Any:
     if not agents:
         with contextlib.suppress(NotFoundError):
             own = call.host.server(None).using(project=project).call(served.describe, None)
-            agents = list(filter(None, [own.agent]))
+            agents = list(filter(None, [own.sandbox.agent]))
     turns = in_turns(agents, plan.count)
     loans.allow(call.host.address, flags.secret)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from sbx.audit.log import note
 from sbx.base import events
-from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError
+from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.mcp.grants import McpGrants
 from sbx.mcp.step import McpStep
 from sbx.ports.step import PortStep
@@ -30,8 +30,14 @@ from sbx.workspace.record import Workspace
 
 
 def dispatch(address: str, function: Any, args: Any, options: Any) -> Any:
+    route = route_of(function)
+    if route.machine_only and address.startswith("k8s:"):
+        raise UsageError(
+            f"{route.machine_only} is not possible on Kubernetes, where each sandbox is alone in a pod",
+            "use a machine for that: --host ssh://HOST, or --host local",
+        )
     arguments = inspect.signature(function).bind(*args, **options).arguments
-    return HANDLERS[route_of(function).via](Call(host_at(address), function, dict(arguments)))
+    return HANDLERS[route.via](Call(host_at(address), function, dict(arguments)))
 
 
 def _stub(call: Call) -> SandboxRecord:
@@ -142,23 +148,19 @@ def remove(call: Call) -> Any:
 
 @handler("fork")
 def fork(call: Call) -> list[Any]:
-    server, given = call.host.whole_machine("A fork"), call.arguments
-    parent, inherit = stubs.find(server, call.target), given.get("inherit_grants", False)
+    server, parent = call.server(), _stub(call)
     offered = loans.offer(server.address, loans.held_by(parent))
-    if (owner := given.get("owner")) is None:
-        made = call.there(loans=offered)
-    else:
-        how = (given["copies"], given.get("snapshot"), inherit, given.get("share_memory", False))
-        forks = server.using(loans=offered).call(served.temporary_forks, stubs.remote_id(parent), *how)
-        owner.enter_context(afterwards := contextlib.ExitStack())
-        made = owner.enter_context(forks)
+    afterwards = contextlib.ExitStack()
+    if owner := call.arguments.get("owner"):
+        owner.enter_context(afterwards)
+    made = call.on(server.using(loans=offered))
     for each in made:
         found = server.call(served.describe, each.id)
         stub = stubs.record(server.address, found)
-        if owner is not None:
+        if owner:
             afterwards.callback(stubs.forget_if_gone, call.host, stub)
         loans.record(stub, offered, found.lent)
-        McpStep().fork(parent, stub, inherit)
+        McpStep().fork(parent, stub, call.arguments.get("inherit_grants", False))
         stubs.connect(stub)
     return list(made)
 
@@ -171,7 +173,7 @@ def grant_secrets(call: Call) -> None:
     for name in names:
         grants.grantable(name, use_environment=True)
     try:
-        call.there(loans=offered)
+        call.on(call.server().using(loans=offered))
     finally:
         loans.record(stub, offered, call.server().call(served.describe, call.target).lent)
         stubs.connect(stub)
@@ -263,14 +265,17 @@ def exchange(call: Call) -> Any:
 def accept(call: Call) -> str:
     number = call.arguments["number"]
     server, trial_id = call.host.attempt(call.arguments["trial"], number)
-    trial = server.call(served.find_trial, trial_id)
-    if trial.key != key_of(trial.path):
+    trial, path, key, _ = server.call(served.find_trial, trial_id)
+    if key != key_of(path):
         raise SbxError(f"trial {trial.id} was started on another machine", "accept it there")
-    planned = SandboxRecord(id="planned", name="planned", project=trial.path, workspace="clone")
-    commit, expect = trial.commits.get(str(number), ""), call.arguments.get("expect")
+    planned = SandboxRecord(id="planned", name="planned", project=path, workspace="clone")
+    commit = next(
+        (each.result.commit for each in trial.attempts if each.number == number and each.result), ""
+    )
+    expect = call.arguments.get("expect")
     branch = call.arguments.get("branch") or trial.branch or f"sbx-try/{trial.id}"
     ref = f"refs/heads/{branch}"
-    with mirror.open_original(Path(trial.path), discovery.discover(planned).repositories[0]) as source:
+    with mirror.open_original(Path(path), discovery.discover(planned).repositories[0]) as source:
         is_checked_out = source.real.maybe("symbolic-ref", "-q", "HEAD") == ref
         if (is_checked_out or source.refs.get(ref, commit) != commit) and trial.branch is None:
             raise AlreadyExistsError(f"there is a branch {branch} already", "name another with --branch")

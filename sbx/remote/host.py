@@ -127,16 +127,12 @@ class Host:
         """The one that has this sandbox. Without `wake`, NotRunningError is raised if none runs."""
         return self._connected("", lambda: connect_by_ssh(self.address))
 
-    def whole_machine(self, what: str) -> Server:
-        """For what concerns a machine, or several sandboxes on one."""
-        return self.server(None)
-
     def servers(self) -> list[Server]:
         """All that run."""
         return [self.server(None)]
 
-    def forward(self, call: "Call", **context: Any) -> Any:
-        server = call.server().using(**context)
+    def forward(self, call: "Call") -> Any:
+        server = call.server()
         # It may start an attempt's machine, which then needs the trial's secrets.
         if route_of(call.function).via == "with_loans":
             server = loans.for_trial(server, call.target)
@@ -197,8 +193,8 @@ class Call(NamedTuple):
     def on(self, server: Server) -> Any:
         return server.call(self.function, **self.arguments)
 
-    def there(self, **context: Any) -> Any:
-        return self.host.forward(self, **context)
+    def there(self) -> Any:
+        return self.host.forward(self)
 
     def here(self) -> Any:
         return self.function(**self.arguments)

@@ -71,66 +71,52 @@ class _SocketStream:
     abort = close
 
 
-class RemoteSupervisor:
-    def __init__(self, stub: SandboxRecord) -> None:
-        self.address, self.id = str(stub.host), stubs.remote_id(stub)
+def _server(stub: SandboxRecord, wake: bool = False) -> Server:
+    """It blocks."""
+    return remote.host_at(str(stub.host)).server(stubs.remote_id(stub), wake).using(project=paths.empty_dir())
 
-    def server(self, wake: bool = False) -> Server:
-        """It blocks."""
-        return remote.host_at(self.address).server(self.id, wake).using(project=paths.empty_dir())
 
-    def is_running(self) -> bool:
-        return self.server().call(served.describe, self.id).running
+def _send(stub: SandboxRecord, request: wire.Request, start: bool = False) -> socket.socket:
+    """To the supervisor of its sandbox. It blocks."""
+    header = {"op": "control", "sandbox": stubs.remote_id(stub), "start": start}
+    stream = _server(stub, wake=start).connection.open(header)
+    with contextlib.suppress(ConnectionError):  # reading the answer reports it
+        wire.send(stream, packets.REQUEST, wire.encode(request))
+    return stream
 
-    def _send(self, request: wire.Request, start: bool) -> socket.socket:
-        header = {"op": "control", "sandbox": self.id, "start": start}
-        stream = self.server(wake=start).connection.open(header)
-        with contextlib.suppress(ConnectionError):  # reading the answer reports it
-            wire.send(stream, packets.REQUEST, wire.encode(request))
-        return stream
 
-    async def open(
-        self, request: wire.Request, start: bool
-    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        return await asyncio.open_connection(sock=await asyncio.to_thread(self._send, request, start))
+async def _receive(stub: SandboxRecord, reader: asyncio.StreamReader) -> tuple[int, bytes]:
+    try:
+        return await packets.read(reader.readexactly)
+    except (EOFError, ConnectionError, ProtocolError):
+        raise lost(str(stub.host)) from None
 
-    async def ask(self, call: SupervisorCall[P, T], *args: P.args, **options: P.kwargs) -> tuple[T, Stream]:
-        """The caller closes the stream."""
-        reader, writer = await self.open(call.request(*args, **options), start=False)
-        try:
-            while (packet := wire.report(*await packets.read(reader.readexactly)))[0] == packets.NOTICE:
-                pass
-            return call.result(packet[1]), cast(Stream, _SocketStream(reader, writer))
-        except BaseException as error:
-            writer.close()
-            if isinstance(error, EOFError | ConnectionError | ProtocolError):
-                raise lost(self.address) from None
-            raise
 
-    def tell(self, call: SupervisorCall[P, None], *args: P.args, **options: P.kwargs) -> None:
-        """It blocks, so that nothing else happens here until that is in force."""
-        with self._send(call.request(*args, **options), start=False) as stream:
-            try:
-                call.result(wire.report(*wire.receive(stream))[1])
-            except (EOFError, ConnectionError):
-                raise lost(self.address) from None
+async def _ask(
+    stub: SandboxRecord, call: SupervisorCall[P, T], *args: P.args, **options: P.kwargs
+) -> tuple[T, Stream]:
+    """The caller closes the stream."""
+    sent = await asyncio.to_thread(_send, stub, call.request(*args, **options))
+    reader, writer = await asyncio.open_connection(sock=sent)
+    try:
+        while (packet := wire.report(*await _receive(stub, reader)))[0] == packets.NOTICE:
+            pass
+        return call.result(packet[1]), cast(Stream, _SocketStream(reader, writer))
+    except BaseException:
+        writer.close()
+        raise
 
 
 class Ports(PortService):
-    def __init__(self, context: Context, remote: RemoteSupervisor) -> None:
-        super().__init__(context)
-        self._remote = remote
-
     async def dial(self, port: int) -> Stream:
-        return (await self._remote.ask(dial_port, port))[1]
+        return (await _ask(self.context.sandbox, dial_port, port))[1]
 
 
 class Gateway(McpService):
     """It checks the grants here, so the other machine can do no more with a server than the guest may."""
 
-    def __init__(self, context: Context, remote: RemoteSupervisor) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._remote = remote
         self.marked: list[str] = []
         self.recorded = asyncio.Event()
 
@@ -139,8 +125,12 @@ class Gateway(McpService):
         return tuple(self.marked)
 
     def mark_read(self, server: str) -> None:
-        # Every time, since the mark may have been cleared there.
-        self._remote.tell(mark_sensitive, server)
+        # Every time, since the mark may have been cleared there. Nothing else happens until it is in force.
+        with _send(self.context.sandbox, mark_sensitive.request(server)) as stream:
+            try:
+                mark_sensitive.result(wire.report(*wire.receive(stream))[1])
+            except (EOFError, ConnectionError):
+                raise lost(str(self.context.sandbox.host)) from None
         self.marked = sorted({*self.marked, server})
 
     def record(self, kind: str, /, **fields: Any) -> int:
@@ -150,7 +140,8 @@ class Gateway(McpService):
     async def objection(
         self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
     ) -> str | None:
-        (refusal, is_always), stream = await self._remote.ask(ask_approval, summary, action, bool(always))
+        stub = self.context.sandbox
+        (refusal, is_always), stream = await _ask(stub, ask_approval, summary, action, bool(always))
         stream.close()
         if is_always and always:
             always()
@@ -161,8 +152,8 @@ class Link(ControlServer):
     def __init__(self, stub: SandboxRecord, audit: AuditLog) -> None:
         super().__init__(stub)
         self._context = Context(stub, load_settings(), audit)
-        self._remote, self._vault = RemoteSupervisor(stub), Vault()
-        self._ports, self._gateway = Ports(self._context, self._remote), Gateway(self._context, self._remote)
+        self._vault = Vault()
+        self._ports, self._gateway = Ports(self._context), Gateway(self._context)
         self._needed_until = time.monotonic() + _LINGER
         # `_outdated`: a change has not reached the other machine yet.
         self._running = self._outdated = False
@@ -199,7 +190,7 @@ class Link(ControlServer):
         found, self._renew_at = {}, math.inf
         self._vault.update(grants.granted(self._context.sandbox))
         for name, grant in list(self._vault.grants.items()):
-            if name not in loans.allowed(self._remote.address):
+            if name not in loans.allowed(str(self.sandbox.host)):
                 continue
             secret = grant.secret
             if secret.expires:
@@ -218,12 +209,12 @@ class Link(ControlServer):
             context.settings = load_settings()
             await self._gateway.reload()
             await self._ports.reload()
-            server = await asyncio.to_thread(self._remote.server)
+            server = await asyncio.to_thread(_server, self.sandbox)
             await asyncio.to_thread(send_rules, server)
             servers = McpGrants.load(McpGrants.file(stub)) if McpGrants.file(stub).exists() else None
             server = server.using(loans=await self._loans())
             runs = await asyncio.to_thread(
-                server.call, served.set_grants, self._remote.id, grants.revoked(stub), servers
+                server.call, served.set_grants, stubs.remote_id(stub), grants.revoked(stub), servers
             )
             self._outdated = False
             if runs and stubs.has_grants(stub):
@@ -231,12 +222,15 @@ class Link(ControlServer):
             await asyncio.to_thread(stubs.send_records, server, stub)
         self._try_now.set()
 
+    def _runs_there(self) -> bool:
+        return _server(self.sandbox).call(served.describe, stubs.remote_id(self.sandbox)).running
+
     async def _stay_connected(self) -> None:
         pause, reached = 1.0, time.monotonic()
         while True:
             try:
                 has_work = self._outdated or stubs.has_grants(self._context.sandbox)
-                if has_work and await asyncio.to_thread(self._remote.is_running):
+                if has_work and await asyncio.to_thread(self._runs_there):
                     await self._update()
                     pause, self._running = 1, True
                     try:
@@ -262,7 +256,7 @@ class Link(ControlServer):
     async def _accept_mcp(self) -> None:
         """Also without a server to serve: this is how the link learns that the supervisor has ended."""
         while True:
-            self._gateway.marked, stream = await self._remote.ask(accept_mcp)
+            self._gateway.marked, stream = await _ask(self.sandbox, accept_mcp)
             self._context.spawn(self._serve_mcp(stream))
 
     async def _serve_mcp(self, stream: Stream) -> None:
@@ -273,7 +267,7 @@ class Link(ControlServer):
         while await self._gateway.recorded.wait():
             self._gateway.recorded.clear()
             with contextlib.suppress(SbxError, OSError):  # they go with the next update
-                server = await asyncio.to_thread(self._remote.server)
+                server = await asyncio.to_thread(_server, self.sandbox)
                 await asyncio.to_thread(stubs.send_records, server, self._context.sandbox)
             await asyncio.to_thread(self._context.audit.sync)
 
@@ -323,7 +317,8 @@ class Link(ControlServer):
             self._context.notice = log.warning
 
     async def _pass_on(self, request: wire.Request, caller: ControlCaller) -> None:
-        reader, writer = await self._remote.open(request, start=True)
+        sent = await asyncio.to_thread(_send, self.sandbox, request, start=True)
+        reader, writer = await asyncio.open_connection(sock=sent)
 
         async def inward() -> None:
             with contextlib.suppress(ConnectionError):
@@ -335,10 +330,7 @@ class Link(ControlServer):
         sending = asyncio.create_task(inward())
         try:
             while True:
-                try:
-                    kind, data = await packets.read(reader.readexactly)
-                except (EOFError, ConnectionError, ProtocolError):
-                    raise lost(self._remote.address) from None
+                kind, data = await _receive(self.sandbox, reader)
                 if kind == packets.RESULT:
                     self._try_now.set()
                 caller.send(kind, data)

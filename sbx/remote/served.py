@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -18,19 +18,11 @@ from sbx.agents.model_access import offer_environment
 from sbx.audit import chain
 from sbx.audit.log import AuditLog, note
 from sbx.base import events, files, paths, process
-from sbx.base.errors import (
-    ConfirmationNeededError,
-    NotFoundError,
-    NotRunningError,
-    SbxError,
-    UsageError,
-    explain,
-)
-from sbx.base.values import Mode, checked_name
+from sbx.base.errors import ConfirmationNeededError, NotRunningError, SbxError, UsageError, explain
+from sbx.base.values import checked_name
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
-from sbx.lifecycle import changes, listing, removal, storage
-from sbx.lifecycle import operations as lifecycle
+from sbx.lifecycle import changes, removal, storage
 from sbx.lifecycle.reconcile import reconcile
 from sbx.mcp.grants import McpGrants
 from sbx.policy.store import PolicyFile
@@ -57,17 +49,9 @@ _CHAIN_FIELDS = ("n", "time", "kind", "generation", "hash")
 
 
 class Description(msgspec.Struct, kw_only=True):
-    id: str
-    name: str
-    created: float
-    workspace: Mode
-    primary: bool
-    agent: str | None
-    parent: str | None = None
+    sandbox: SandboxRecord
     # The sbx.toml that it follows, if it follows any.
     project_file: str | None = None
-    hide: list[str]
-    guest_root: str
     # Where its project is on the machine that made it, and that machine's key for it.
     path: str
     key: str | None
@@ -75,13 +59,10 @@ class Description(msgspec.Struct, kw_only=True):
     lent: list[str]
 
 
-class TrialDescription(msgspec.Struct, kw_only=True):
-    id: str
+class TrialDescription(NamedTuple):
+    trial: trials.Trial
     path: str
     key: str
-    branch: str | None
-    # By the attempt's number.
-    commits: dict[str, str]
     lent: list[str]
 
 
@@ -140,24 +121,14 @@ def prepare(variables: dict[str, str]) -> None:
 def describe(name: str | None) -> Description:
     sandbox = store.require(name)
     source = remotes.origin_of(sandbox.project)
-    shared = {key: getattr(sandbox, key) for key in Description.__struct_fields__ if hasattr(sandbox, key)}
     return Description(
-        **shared,
+        sandbox=msgspec.structs.replace(sandbox, env={}),  # their values are shown nowhere
         path=source.path if source else sandbox.project,
         key=Path(sandbox.project).parent.name if source else None,
         project_file=Applied.of(sandbox).text if follows_a_file(sandbox) else None,
         running=state_of(sandbox) in ("running", "paused"),
         lent=grants.lent(sandbox),
     )
-
-
-@for_clients("client.listed")
-def listed(name: str) -> dict[str, Any] | None:
-    """As `sbx ls` has it, if it exists."""
-    try:
-        return dict(wire.to_builtins(listing.info_of(store.require(name))))
-    except NotFoundError:
-        return None
 
 
 @for_clients("client.reserve_primary")
@@ -252,14 +223,8 @@ def trail_file(sandbox_id: str, name: str) -> Iterator[bytes]:
 def find_trial(trial_id: str | None) -> TrialDescription:
     trial = trials.find(trial_id)
     base, source = store.lookup(trial.base_id or ""), remotes.origin_of(trial.project)
-    return TrialDescription(
-        id=trial.id,
-        path=source.path if source else trial.project,
-        key=Path(trial.project).parent.name,
-        branch=trial.branch,
-        commits={str(each.number): each.result.commit for each in trial.attempts if each.result},
-        lent=grants.lent(base) if base else [],
-    )
+    path = source.path if source else trial.project
+    return TrialDescription(trial, path, Path(trial.project).parent.name, grants.lent(base) if base else [])
 
 
 @for_clients("client.cancel_trial")
@@ -267,22 +232,6 @@ def cancel_trial(trial_id: str) -> None:
     from sbx.tasks import runner
 
     runner.cancel(trials.by_id(trial_id))
-
-
-@for_clients("client.temporary_forks")
-@contextlib.contextmanager
-def temporary_forks(
-    name: str, copies: list[str] | int, snapshot: str | None, inherit_grants: bool, share_memory: bool
-) -> Iterator[list[lifecycle.Fork]]:
-    with contextlib.ExitStack() as owner:
-        yield lifecycle.fork(
-            name,
-            copies,
-            snapshot=snapshot,
-            inherit_grants=inherit_grants,
-            share_memory=share_memory,
-            owner=owner,
-        )
 
 
 class _Session:
@@ -352,13 +301,15 @@ class _Session:
             remotes.using(remotes.LOCAL),
             bindings.holding_loans(request.loans),
             stream.makefile("rb") as upload,
+            contextlib.ExitStack() as owner,
         ):
-            supplied = {"upload": upload} if "upload" in wire.types_of(function) else {}
+            supplied: dict[str, Any] = {"upload": upload} if "upload" in wire.types_of(function) else {}
+            if request.is_owned:
+                supplied["owner"] = owner
             result = function(**wire.arguments(function, request, **supplied))
-            if is_context_manager(function):
-                with result as value:
-                    send(packets.RESULT, wire.encode(value))
-                    self._await_exit(stream)
+            if request.is_owned or is_context_manager(function):
+                send(packets.RESULT, wire.encode(result if request.is_owned else owner.enter_context(result)))
+                self._await_exit(stream)
                 result = None
             elif kind := item_type(function):
                 self._detach(stream)
@@ -367,7 +318,7 @@ class _Session:
                         piece = item[start : start + _PIECE] if kind is bytes else wire.encode(item)
                         wire.send(stream, packets.STDOUT, piece)
                 result = None
-            send(packets.RESULT, wire.encode(result))
+        send(packets.RESULT, wire.encode(result))
 
     def _await_exit(self, stream: socket.socket) -> None:
         """A client that vanishes has not left its block. As if it was killed here, nothing is removed."""

@@ -56,20 +56,21 @@ def on_host(address: str | None) -> list[SandboxRecord]:
 
 def record(address: str, found: served.Description, hide: Sequence[str] = ()) -> SandboxRecord:
     """Make or refresh the stub. Whatever the other machine says, what was hidden from it stays so."""
-    was_sent = found.workspace == "none" or found.path in remotes.load().projects.get(address, ())
+    theirs = found.sandbox
+    was_sent = theirs.workspace == "none" or found.path in remotes.load().projects.get(address, ())
     own = was_sent and found.key == key_of(found.path)
-    earlier = store.lookup(id_of(address, found.id))
+    earlier = store.lookup(id_of(address, theirs.id))
     stub = SandboxRecord(
-        id=id_of(address, found.id),
+        id=id_of(address, theirs.id),
         host=address,
-        name=checked_name(found.name),
+        name=checked_name(theirs.name),
         project=found.path if own else f"{address}:{found.path}",
-        guest_path=found.guest_root,
-        workspace="none" if found.workspace == "none" else "clone",
-        created=found.created,
-        primary=found.primary,
-        parent=found.parent,
-        hide=sorted({*found.hide, *hide, *(earlier.hide if earlier else ())}),
+        guest_path=theirs.guest_root,
+        workspace="none" if theirs.workspace == "none" else "clone",
+        created=theirs.created,
+        primary=theirs.primary,
+        parent=theirs.parent,
+        hide=sorted({*theirs.hide, *hide, *(earlier.hide if earlier else ())}),
     )
     if stub != earlier:
         paths.private(stub.folder.parent)

@@ -8,7 +8,9 @@ import functools
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
+
+import msgspec
 
 from sbx.base.errors import SbxError, UsageError
 from sbx.sandbox import remotes
@@ -17,7 +19,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 
-class Route(NamedTuple):
+class Route(msgspec.Struct, frozen=True):
+    """As a decorator, it marks an operation."""
+
     # Its name on the wire, if it can be sent. The first word is its module's name in `sbx.api`.
     name: str | None
     # The handler that gets the call on the client.
@@ -28,6 +32,29 @@ class Route(NamedTuple):
     machine_only: str | None = None
     # What to call it in the error, and the hint, if it is not possible on any other host.
     refusal: tuple[str, str] | None = None
+
+    def __call__(self, function: F) -> F:
+        @functools.wraps(function)
+        def call(*args: Any, **options: Any) -> Any:
+            if address := remotes.current():
+                if self.refusal:
+                    raise UsageError(f"{self.refusal[0]} does not work on {address}", self.refusal[1])
+                from sbx.remote.handlers import dispatch
+
+                token = _handling.set(True)
+                try:
+                    with remotes.using(remotes.LOCAL):
+                        return dispatch(address, call, args, options)
+                finally:
+                    _handling.reset(token)
+            if sys.platform != "linux" and not _handling.get():
+                raise SbxError(
+                    "sandboxes run only on Linux",
+                    "use a Linux machine or VM: sbx context use ssh://HOST",
+                )
+            return function(*args, **options)
+
+        return _declare(cast(F, call), self)
 
 
 # By their names on the wire, the only functions that `sbx serve` runs.
@@ -56,47 +83,13 @@ def _declare(function: F, route: Route) -> F:
     return function
 
 
-def _routed(route: Route) -> Callable[[F], F]:
-    def mark(function: F) -> F:
-        @functools.wraps(function)
-        def call(*args: Any, **options: Any) -> Any:
-            if address := remotes.current():
-                if route.refusal:
-                    raise UsageError(f"{route.refusal[0]} does not work on {address}", route.refusal[1])
-                from sbx.remote.handlers import dispatch
-
-                token = _handling.set(True)
-                try:
-                    with remotes.using(remotes.LOCAL):
-                        return dispatch(address, call, args, options)
-                finally:
-                    _handling.reset(token)
-            if sys.platform != "linux" and not _handling.get():
-                raise SbxError(
-                    "sandboxes run only on Linux",
-                    "use a Linux machine or VM: sbx context use ssh://HOST",
-                )
-            return function(*args, **options)
-
-        return _declare(cast(F, call), route)
-
-    return mark
-
-
-def forwarded(
-    name: str, *, via: str = "forward", cluster: str | None = None, machine_only: str | None = None
-) -> Callable[[F], F]:
-    """It runs on the other machine. The arguments are those of `Route`."""
-    return _routed(Route(name, via, cluster, machine_only))
-
-
-def on_client(via: str) -> Callable[[F], F]:
+def on_client(via: str) -> Route:
     """It runs here, once its handler has fetched what it needs."""
-    return _routed(Route(None, via))
+    return Route(None, via)
 
 
-def local_only(what: str, hint: str) -> Callable[[F], F]:
-    return _routed(Route(None, refusal=(what, hint)))
+def local_only(what: str, hint: str) -> Route:
+    return Route(None, refusal=(what, hint))
 
 
 def for_clients(name: str) -> Callable[[F], F]:
@@ -114,5 +107,7 @@ def cluster_handler(name: str) -> Callable[[F], F]:
     return lambda function: register(CLUSTER_HANDLERS, name, function)
 
 
+# It runs on the other machine.
+forwarded = Route
 # It runs here, on the sandbox's stub.
 on_stub = on_client("on_stub")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sbx.base import events
-from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
+from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError
 from sbx.base.values import checked_name
 from sbx.config.settings import load_settings
 from sbx.lifecycle.listing import SandboxInfo
@@ -15,7 +15,7 @@ from sbx.remote import served
 from sbx.remote.cluster import trash, trials
 from sbx.remote.cluster.manifests import ID, INFO, NAME, OUTCOME, PROJECT, TRIAL, WOKEN, Object, Size
 from sbx.remote.cluster.namespace import notes
-from sbx.remote.cluster.pods import Pods, sized
+from sbx.remote.cluster.pods import Pods, pod_listing, sized
 from sbx.remote.connection import Server, key_of, place_of
 from sbx.remote.host import Call, Start, Wanted
 from sbx.sandbox import store, wire
@@ -42,15 +42,9 @@ class Cluster(Pods):
                 self._scale_down_if_idle(self.woken.popitem()[1])
         super().close()
 
-    def whole_machine(self, what: str) -> Server:
-        raise UsageError(
-            f"{what} is not possible on Kubernetes, where each sandbox is alone in a pod",
-            "use a machine for that: --host ssh://HOST, or --host local",
-        )
-
     def record_state(self, workload: Object, server: Server) -> Object | None:
         """Note how it stands, for listings while it has no pod. None if the pod holds no sandbox."""
-        found = server.call(served.listed, notes(workload)[NAME])
+        found = pod_listing(server, notes(workload)[NAME])
         if found and (text := json.dumps(found | {"memory_used": 0})) != notes(workload).get(INFO):
             self.namespace.change(workload, {"annotations": {ID: found["id"], INFO: text}})
         return found
@@ -79,13 +73,9 @@ class Cluster(Pods):
                 events.warn(f'"{notes(workload)[NAME]}" is still being made, or was left unfinished')
         return wire.convert(sorted(listed, key=lambda each: str(each["name"])), list[SandboxInfo])
 
-    def forward(self, call: Call, **context: Any) -> Any:
-        route = route_of(call.function)
-        if route.machine_only:
-            self.whole_machine(route.machine_only)
-        if route.cluster:
-            return CLUSTER_HANDLERS[route.cluster](self, call)
-        return call.on(call.server().using(**context))
+    def forward(self, call: Call) -> Any:
+        name = route_of(call.function).cluster
+        return CLUSTER_HANDLERS[name](self, call) if name else super().forward(call)
 
     @cluster_handler("power")
     def _power(self, call: Call) -> None:
@@ -208,7 +198,7 @@ class Cluster(Pods):
             with contextlib.suppress(SbxError):
                 if is_new and server is None:
                     self.delete(workload)
-                elif is_new and server and not server.call(served.listed, name):
+                elif is_new and server and not pod_listing(server, name):
                     self._retire(self.find(name), server)
 
     def placed(self, server: Server, name: str | None) -> None:

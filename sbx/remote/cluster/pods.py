@@ -22,12 +22,13 @@ from sbx.base.values import Size as Bytes
 from sbx.base.values import checked_name
 from sbx.channel.frames import MAX_PAYLOAD
 from sbx.config.options import Options
+from sbx.lifecycle import listing
 from sbx.remote import served, stubs
 from sbx.remote.cluster.manifests import ID, NAME, PROJECT, Object, Size
 from sbx.remote.cluster.namespace import PASSING, RETRY, Namespace, instance_of, is_awake, notes
 from sbx.remote.connection import Connection, Server, key_of
 from sbx.remote.host import Host, Wanted
-from sbx.sandbox import remotes, store
+from sbx.sandbox import remotes, store, wire
 from sbx.workspace.guest_scripts import TransferLimit
 
 # The first byte of each message.
@@ -101,6 +102,13 @@ def sized(wanted: Wanted) -> tuple[Size, Options]:
     merged = wanted.merged
     size = Size(merged.cpus or _USUAL.cpus, merged.memory or _USUAL.memory, merged.disk or _USUAL.disk)
     return size, replace(wanted.options, cpus=size.cpus, memory=Bytes(size.memory), disk=Bytes(size.disk))
+
+
+def pod_listing(server: Server, name: str) -> Object | None:
+    """As `sbx ls` has it, if it exists."""
+    with contextlib.suppress(NotFoundError):
+        return dict(wire.to_builtins(server.call(listing.info, name)))
+    return None
 
 
 class Pods(Host):

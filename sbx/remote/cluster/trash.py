@@ -20,7 +20,7 @@ from sbx.lifecycle.storage import Space, TrashedInfo
 from sbx.remote import served
 from sbx.remote.cluster.manifests import ID, INFO, NAME, OF_ATTEMPT, PROJECT, REMOVED, Object
 from sbx.remote.cluster.namespace import notes
-from sbx.remote.cluster.pods import Pods
+from sbx.remote.cluster.pods import Pods, pod_listing
 from sbx.remote.connection import key_of
 from sbx.remote.host import Call
 from sbx.sandbox import store
@@ -134,7 +134,7 @@ def _used(pods: Pods, call: Call) -> list[Space]:
     found = []
     for workload, server in pods.reached():
         name = notes(workload)[NAME]
-        seen = (server and server.call(served.listed, name)) or json.loads(notes(workload).get(INFO, "{}"))
+        seen = (server and pod_listing(server, name)) or json.loads(notes(workload).get(INFO, "{}"))
         removed = server.call(empty_trash, 0, True, True) if server else []
         own = seen.get("disk_used", 0) - sum(size for _, size in removed)
         found += [Space("sandbox", name, max(int(own), 0)), *(Space("trash", *each) for each in removed)]

@@ -14,7 +14,6 @@ from sbx.base.errors import SbxError, UnreachableError
 from sbx.config.options import Options
 from sbx.lifecycle import operations as lifecycle
 from sbx.remote import operations as remote
-from sbx.remote import served
 from sbx.remote.cluster import pods
 from sbx.remote.cluster.manifests import ATTEMPT, NAME, PROJECT, REMOVED, TRIAL, TRIED, WOKEN, Size
 from sbx.remote.cluster.namespace import Namespace, instance_of, is_awake, notes
@@ -195,7 +194,7 @@ def test_a_temporary_one_goes_there_and_loses_its_lease(world, purge):
     with world.cluster.placing(wanted) as (server, _):
         sandbox_id, _ = world.fill("brief", temporary=True, skips_trash=purge)
         server.call(lifecycle.remove_if_temporary, sandbox_id)
-        assert server.call(served.listed, "brief") is None
+        assert pods.pod_listing(server, "brief") is None
     assert world.names("--trash") == ([] if purge else ["brief"])
     assert ["ownerReferences" in each["metadata"] for each in world.objects()] == ([] if purge else [False])
 

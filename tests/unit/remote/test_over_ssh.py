@@ -201,10 +201,9 @@ def test_only_marked_calls_are_served(server):
 
 
 def test_a_host_cannot_claim_a_folder_or_name_a_path(folders):
-    def described(**more):
-        usual = {"id": "0" * 12, "name": "shop", "created": 1, "workspace": "clone", "primary": True}
-        usual |= {"agent": None, "hide": [], "guest_root": "/", "running": True, "lent": []}
-        return Description(**usual | {"path": str(folders.project), "key": key_of(folders.project)} | more)
+    def described(id="0" * 12, name="shop", path=str(folders.project)):
+        sandbox = SandboxRecord(id=id, name=name, project="/", created=1, workspace="clone", primary=True)
+        return Description(sandbox=sandbox, path=path, key=key_of(folders.project), running=True, lent=[])
 
     assert not stubs.is_own(stubs.record(HOST, described()))
     with Remotes.edit(remotes.path()) as stored:
