@@ -99,12 +99,6 @@ def _choose(change: Change, name: str, agent: Profile) -> Prepared:
     return model_access.choose(sandbox, name, agent, change.spec)
 
 
-def _revoke(sandbox: SandboxRecord, key: str | None) -> bool:
-    if had := bool(key and grants.revoke(sandbox, key)):
-        note(sandbox, "secret", event="revoked", secret=key)
-    return had
-
-
 def _drop_earlier_key(change: Change, name: str, agent: Profile, prepared: Prepared) -> None:
     """Of two credentials for one service, the agent might prefer the earlier one's placeholder."""
     agents = records.prepared(change.sandbox)
@@ -118,7 +112,7 @@ def _drop_earlier_key(change: Change, name: str, agent: Profile, prepared: Prepa
     is_replaced = (is_for_cloud and not (old and old.signs)) or (
         old and new and old.url_from.keys() & new.url_from.keys()
     )
-    if (is_login or is_replaced) and _revoke(change.sandbox, earlier):
+    if (is_login or is_replaced) and grants.withdraw(change.sandbox, earlier):
         now = "its login" if prepared.signs_in or key == logins.shared_name(name) else f'the key "{key}"'
         events.notice(f'{name} now uses {now}, so "{earlier}" is revoked.')
 
@@ -128,8 +122,7 @@ def _switch_auth(change: Change) -> None:
     for name, prepared in records.prepared(change.sandbox).items():
         if change.spec.auth == "login":  # or it would pass for one that signed in before sbx kept digests
             logins.pin_guest_login(change.sandbox, name)
-        _revoke(change.sandbox, prepared.key)
-        _revoke(change.sandbox, bindings.headers_name(name))
+        grants.withdraw(change.sandbox, prepared.key, bindings.headers_name(name))
         store.set_rules(change.sandbox, f"profile:{name}")
     with records.SandboxAgents.editing(change.sandbox) as stored:
         stored.agents = {
@@ -172,7 +165,7 @@ class AgentStep(Step):
         if variable and model_access.host_settings(sandbox, agent).headers()[1]:
             grants.grant_headers(sandbox, name, variable, hosts)
         else:
-            _revoke(sandbox, bindings.headers_name(name))
+            grants.withdraw(sandbox, bindings.headers_name(name))
         if records.prepared(sandbox).get(name) != prepared:
             with records.SandboxAgents.editing(sandbox) as stored:
                 stored.agents[name] = prepared

@@ -79,7 +79,7 @@ def _options(
 
 def _help(
     context: typer.Context,
-    words: Annotated[list[str] | None, Word("COMMAND", "The command to explain.", flags.man_pages)] = None,
+    words: Annotated[list[str] | None, Word("COMMAND", "The command to explain.", "MANUAL")] = None,
 ) -> None:
     """List all commands, or explain one."""
     root = context.find_root()

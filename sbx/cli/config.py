@@ -13,7 +13,7 @@ from sbx import api
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line
 from sbx.base.values import Flag
-from sbx.cli import flags, output
+from sbx.cli import output
 from sbx.cli.flags import Json, Only, Word, Yes, add_group
 from sbx.config.settings import settings_path
 
@@ -21,9 +21,7 @@ app = typer.Typer()
 group = typer.Typer(invoke_without_command=True)
 app.add_typer(group, name="config", epilog="Example: sbx config set memory 8G")
 
-Key = Annotated[
-    str, Word("KEY", "The setting, such as cpus or network.ca_files.", lambda: api.settings.keys())
-]
+Key = Annotated[str, Word("KEY", "The setting, such as cpus or network.ca_files.", "SETTING")]
 
 
 @group.callback()
@@ -119,7 +117,7 @@ contexts = add_group(
     app, "context", "Choose the machine or cluster that sandboxes run on.", "sbx context use ssh://build-box"
 )
 
-Host = Annotated[str, Word("HOST", "A context or an address.", lambda: api.remote.names())]
+Host = Annotated[str, Word("HOST", "A context or an address.", "CONTEXT")]
 
 
 @contexts.command("add", epilog="Example: sbx context add box ssh://me@build-box")
@@ -167,7 +165,7 @@ def serve(
 
 @app.command(epilog="Example: sbx init claude")
 def init(
-    agent: Annotated[str | None, Word("AGENT", "The project's default agent.", flags.agent_names)] = None,
+    agent: Annotated[str | None, Word("AGENT", "The project's default agent.")] = None,
     force: Annotated[bool, Flag("Overwrite an existing sbx.toml.")] = False,
 ) -> None:
     """Write an sbx.toml that suits this project."""

@@ -26,7 +26,8 @@ class Word(NamedTuple):
 
     metavar: str
     help: str
-    complete: Callable[..., list[str]] | None = None
+    # What Tab offers, if `metavar` does not say.
+    takes: str = ""
 
 
 class Fields(NamedTuple):
@@ -37,66 +38,34 @@ class Fields(NamedTuple):
     build: Callable[..., object]
 
 
-# What Tab offers. typer keeps those that start with what was typed.
-
-
-def sandbox_names() -> list[str]:
-    return api.listing.names()
-
-
-def snapshot_names(ctx: typer.Context) -> list[str]:
-    return api.snapshots.labels(ctx.params.get("name"))
-
-
-def secret_names() -> list[str]:
-    return api.secrets.names()
-
-
-def secrets_and_services() -> list[str]:
-    return api.secrets.names(with_known_services=True)
-
-
-def server_names() -> list[str]:
-    return api.mcp.server_names()
-
-
-def preset_names() -> list[str]:
-    return api.policy.preset_names()
-
-
 def rule_ids(ctx: typer.Context) -> list[str]:
     found = api.policy.stored_rules(ctx.params.get("name"), everywhere=bool(ctx.params.get("everywhere")))
     return sorted({word for rule in found for word in (rule.id, rule.target)})
-
-
-def port_names(ctx: typer.Context) -> list[str]:
-    return [str(port.host_port) for port in api.ports.list_all(ctx.params.get("name"))]
-
-
-def agent_names() -> list[str]:
-    return api.agents.names()
-
-
-def image_names() -> list[str]:
-    return api.images.names()
 
 
 def man_pages() -> list[str]:
     return sorted(page.stem.removeprefix("sbx-") for page in paths.shipped("man").glob("sbx-*.1"))
 
 
-# By a flag's name, or else by what its help calls the value.
+# What Tab offers, by what the help calls a value. typer keeps those that start with what was typed.
 _COMPLETIONS: dict[str | None, Callable[..., list[str]]] = {
-    "--name": sandbox_names,
-    "--preset": preset_names,
-    "--secret": secret_names,
-    "--client-secret": secret_names,
-    "--mcp": server_names,
-    "--image": image_names,
-    "IMAGE": image_names,
-    "AGENT": agent_names,
-    "LABEL": snapshot_names,
+    "AGENT": lambda: api.agents.names(),
+    "CONTEXT": lambda: api.remote.names(),
+    "ID|RULE": rule_ids,
+    "IMAGE": lambda: api.images.names(),
+    "LABEL": lambda ctx: api.snapshots.labels(ctx.params.get("name")),
+    "MANUAL": man_pages,
+    "PRESET": lambda: api.policy.preset_names(),
+    "PUBLISHED": lambda ctx: [str(port.host_port) for port in api.ports.list_all(ctx.params.get("name"))],
+    "REQUEST": lambda: [each.item.id for each in api.policy.activity(timeout=1).requests],
+    "SANDBOX": lambda: api.listing.names(),
+    "SECRET": lambda: api.secrets.names(),
+    "SERVER": lambda: api.mcp.server_names(),
+    "SERVICE": lambda: api.secrets.names(with_known_services=True),
+    "SETTING": lambda: api.settings.keys(),
 }
+# For the flags whose help calls the value something else.
+_TAKES = {"--name": "SANDBOX", "--client-secret": "SECRET", "--mcp": "SERVER"}
 
 Many = list[str] | None
 
@@ -106,7 +75,7 @@ Name = Annotated[
 ]
 # Without SBX_NAME, which would hide the other sandboxes from every listing in that shell.
 Only = Annotated[str | None, Flag("Only this sandbox.", "NAME", "-n", name="--name")]
-Server = Annotated[str, Word("SERVER", "The server.", server_names)]
+Server = Annotated[str, Word("SERVER", "The server.")]
 Json = Annotated[bool, Flag("Print JSON.", name="--json")]
 Yes = Annotated[bool, Flag("Answer yes instead of asking.", short="-y", name="--yes")]
 Env = Annotated[
@@ -176,7 +145,7 @@ class Command(TyperCommand):
         for each in self.params:
             # The names of the presets are read only when the help is shown.
             if isinstance(each, TyperOption) and each.opts == ["--preset"]:
-                each.help = f"{each.help} Choose from {', '.join(sorted(preset_names()))}."
+                each.help = f"{each.help} Choose from {', '.join(sorted(api.policy.preset_names()))}."
         for heading, kind in (("Arguments", "argument"), ("Options", "option")):
             parameters = [each for each in self.get_params(ctx) if each.param_type_name == kind]
             if rows := help_rows(parameters, ctx):
@@ -236,7 +205,7 @@ _CONVERSIONS: dict[Any, tuple[Any, Callable[[Any], Any]]] = {
     Size | None: (str | None, parse_size),
     Duration | None: (str | None, parse_duration),
 }
-_NAME_WORD = Word("NAME", "The sandbox, as with --name.", sandbox_names)
+_NAME_WORD = Word("NAME", "The sandbox, as with --name.", "SANDBOX")
 
 
 def prepare(app: typer.Typer) -> None:
@@ -261,7 +230,7 @@ def _translated(command: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(mark, Fields):
             grouped[key] = mark
             for field, flag in mark.flags.items():
-                given_as = Word("AGENT", flag.help, agent_names) if field == "agent" else flag
+                given_as = Word("AGENT", flag.help) if field == "agent" else flag
                 declared[field] = flag.kind | None, given_as, None
         else:
             declared[key] = kind, mark, each.default
@@ -292,10 +261,11 @@ def _translated(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def _parameter(key: str, kind: Any, mark: Any, default: Any) -> inspect.Parameter:
     if isinstance(mark, Word):
-        mark = typer.Argument(metavar=mark.metavar, help=mark.help, autocompletion=mark.complete)
+        complete = _COMPLETIONS[mark.takes] if mark.takes else _COMPLETIONS.get(mark.metavar)
+        mark = typer.Argument(metavar=mark.metavar, help=mark.help, autocompletion=complete)
     elif isinstance(mark, Flag):
         name = mark.name or "--" + key.replace("_", "-")
-        complete = _COMPLETIONS.get(name) or _COMPLETIONS.get(mark.metavar)
+        complete = _COMPLETIONS.get(_TAKES.get(name, key.upper())) or _COMPLETIONS.get(mark.metavar)
         spellings = filter(None, (name, mark.short))
         mark = typer.Option(
             *spellings, metavar=mark.metavar, help=mark.help, envvar=mark.variable, autocompletion=complete

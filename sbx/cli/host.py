@@ -123,7 +123,7 @@ def completion(
 
 @app.command(epilog="Example: sbx man policy")
 def man(
-    command: Annotated[str | None, Word("COMMAND", "The command to read about.", flags.man_pages)] = None,
+    command: Annotated[str | None, Word("COMMAND", "The command to read about.", "MANUAL")] = None,
     install: Install = False,
 ) -> None:
     """Read the manual, or install it for `man`."""

@@ -7,7 +7,7 @@ import typer
 
 from sbx import api
 from sbx.base.values import Duration, Flag, show_size
-from sbx.cli import flags, output
+from sbx.cli import output
 from sbx.cli.flags import Json, Many, Only, Word, Yes, add_group
 from sbx.images.operations import ImageRecipe, Imported
 from sbx.images.store import DEFAULT
@@ -82,7 +82,7 @@ def _row(image: "api.images.ImageInfo") -> tuple[object, ...]:
 
 @group.command("rm", epilog="Example: sbx image rm rust")
 def remove(
-    unwanted: Annotated[list[str], Word("NAME", "The images.", flags.image_names)],
+    unwanted: Annotated[list[str], Word("NAME", "The images.", "IMAGE")],
 ) -> None:
     """Remove images. Sandboxes and images that were made from them keep working."""
     api.images.remove(unwanted)
@@ -90,7 +90,7 @@ def remove(
 
 @group.command(epilog="Example: sbx image export rust rust.sbx-image")
 def export(
-    name: Annotated[str, Word("NAME", "The image.", flags.image_names)],
+    name: Annotated[str, Word("NAME", "The image.", "IMAGE")],
     path: Annotated[Path | None, Word("FILE", "By default NAME.sbx-image.")] = None,
     force: Annotated[bool, Flag("Overwrite FILE if it exists.")] = False,
 ) -> None:

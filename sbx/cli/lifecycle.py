@@ -18,9 +18,7 @@ from sbx.vm.operations import SnapshotInfo
 
 app = typer.Typer()
 
-Sandboxes = Annotated[
-    flags.Many, Word("NAME", "The sandboxes. Default: this project's.", flags.sandbox_names)
-]
+Sandboxes = Annotated[flags.Many, Word("NAME", "The sandboxes. Default: this project's.", "SANDBOX")]
 _SIZE = flags.Fields({key: OPTION_FLAGS[key] for key in ("cpus", "memory", "disk")}, Options)
 _SYSTEM = flags.Fields({key: OPTION_FLAGS[key] for key in ("image", "devcontainer", "from_")}, run.options_of)
 
@@ -103,9 +101,7 @@ def _undo(name: str | None) -> None:
 
 @app.command(epilog="Example: sbx rename shop shop-old")
 def rename(
-    words: Annotated[
-        list[str], Word("[NAME] NEWNAME", "The sandbox, and its new name.", flags.sandbox_names)
-    ],
+    words: Annotated[list[str], Word("[NAME] NEWNAME", "The sandbox, and its new name.", "SANDBOX")],
     name: Name = None,
 ) -> None:
     """Give a sandbox another name. It keeps running."""
@@ -245,7 +241,7 @@ def ls(
 
 @group.command("rm", epilog="Example: sbx snapshot rm snap-1 snap-2")
 def remove_snapshot(
-    labels: Annotated[list[str], Word("LABEL", "The snapshots.", flags.snapshot_names)],
+    labels: Annotated[list[str], Word("LABEL", "The snapshots.")],
     name: Name = None,
     purge: Annotated[bool, Flag("Delete for good, also if already in the trash.")] = False,
     undo: Annotated[bool, Flag("Bring them back from the trash.")] = False,
@@ -273,7 +269,7 @@ def suspend(name: Name = None) -> None:
 def resume(
     words: Annotated[
         flags.Many,
-        Word("[NAME] [LABEL]", "The sandbox, and the snapshot to go back to.", flags.snapshot_names),
+        Word("[NAME] [LABEL]", "The sandbox, and the snapshot to go back to.", "LABEL"),
     ] = None,
     name: Name = None,
 ) -> None:

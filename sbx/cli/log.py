@@ -241,7 +241,7 @@ def policy_log(
 
 
 def mcp_log(
-    server: Annotated[str | None, Word("SERVER", "Only this server.", flags.server_names)] = None,
+    server: Annotated[str | None, Word("SERVER", "Only this server.")] = None,
     denied: Denied = False,
     since: Since = None,
     last: Last = None,

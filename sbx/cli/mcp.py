@@ -11,7 +11,7 @@ from sbx import api
 from sbx.base.errors import UsageError
 from sbx.base.text import one_line
 from sbx.base.values import Flag
-from sbx.cli import flags, log, output
+from sbx.cli import log, output
 from sbx.cli.flags import Json, Many, Name, Server, Word, Yes, add_group, comma_separated
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def _header(text: str) -> tuple[str, str]:
 
 
 @group.command(epilog="Example: sbx mcp rm files")
-def rm(servers: Annotated[list[str], Word("SERVER", "The servers.", flags.server_names)]) -> None:
+def rm(servers: Annotated[list[str], Word("SERVER", "The servers.")]) -> None:
     """Remove servers, and end their grants in every sandbox."""
     api.mcp.remove(servers)
 

@@ -103,7 +103,7 @@ def deny(
 
 @group.command("rm", epilog="Example: sbx policy rm api.example.com")
 def remove(
-    targets: Annotated[list[str], Word("ID|RULE", "An id, or a host for all its rules.", flags.rule_ids)],
+    targets: Annotated[list[str], Word("ID|RULE", "An id, or a host for all its rules.")],
     everywhere: Everywhere = False,
     name: Name = None,
 ) -> None:
@@ -114,7 +114,7 @@ def remove(
 
 @group.command(epilog="Example: sbx policy preset locked")
 def preset(
-    wanted: Annotated[list[str] | None, Word("NAME", "Without one, list them.", flags.preset_names)] = None,
+    wanted: Annotated[list[str] | None, Word("NAME", "Without one, list them.", "PRESET")] = None,
     everywhere: Everywhere = False,
     name: Name = None,
     as_json: Json = False,
@@ -284,11 +284,7 @@ def _row(request: Pending) -> tuple[object, ...]:
 def approve(
     wanted: Annotated[
         str | None,
-        Word(
-            "ID",
-            "The request to answer.",
-            lambda: [each.item.id for each in api.policy.activity(timeout=1).requests],
-        ),
+        Word("ID", "The request to answer.", "REQUEST"),
     ] = None,
     once: Annotated[bool, Flag("Let this one request through. The default.")] = False,
     always: Annotated[bool, Flag("Allow requests like this one from now on, without asking.")] = False,

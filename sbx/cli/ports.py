@@ -42,7 +42,7 @@ def publish(
 @group.command(epilog="Example: sbx port unpublish 8080")
 def unpublish(
     ports: Annotated[
-        list[str], Word("PORT", "The host's port, the sandbox's port, or HOSTPORT:PORT.", flags.port_names)
+        list[str], Word("PORT", "The host's port, the sandbox's port, or HOSTPORT:PORT.", "PUBLISHED")
     ],
     name: Name = None,
 ) -> None:
@@ -93,7 +93,7 @@ def ssh_config(
 
 @app.command("ssh-proxy", hidden=True, epilog="Example: ssh -o ProxyCommand='sbx ssh-proxy shop' shop.sbx")
 def ssh_proxy(
-    name: Annotated[str, Word("NAME", "The sandbox.", flags.sandbox_names)],
+    name: Annotated[str, Word("NAME", "The sandbox.", "SANDBOX")],
 ) -> int:
     """Speak the SSH protocol with the sandbox, on stdin and stdout."""
     # ssh hangs up as it leaves. Dying of that would kill what the session left running.

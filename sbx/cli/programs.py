@@ -21,7 +21,7 @@ User = Annotated[str, Flag("Run as this user.", "USER", "-u", name="--user")]
 Vm = Annotated[bool, Flag("Run in the VM itself, not in the project's container.", name="--vm")]
 Program = Annotated[
     flags.Many,
-    Word("[NAME] [PROGRAM]", "The sandbox, and an id, agent or command from `sbx ps`.", flags.sandbox_names),
+    Word("[NAME] [PROGRAM]", "The sandbox, and an id, agent or command from `sbx ps`.", "SANDBOX"),
 ]
 
 

@@ -252,7 +252,7 @@ def _row(agent: "api.agents.AgentInfo") -> tuple[object, ...]:
 
 @group.command(epilog="Example: sbx profile show claude")
 def show(
-    name: Annotated[str, Word("AGENT", "The profile.", flags.agent_names)],
+    name: Annotated[str, Word("AGENT", "The profile.")],
     as_json: Json = False,
 ) -> None:
     """Print a profile's TOML. To make your own, copy it to the `agents` folder beside config.toml."""
@@ -268,7 +268,7 @@ def show(
 
 @group.command(epilog="Example: sbx profile update claude")
 def update(
-    agents: Annotated[Many, Word("AGENT", "By default, all that are installed.", flags.agent_names)] = None,
+    agents: Annotated[Many, Word("AGENT", "By default, all that are installed.")] = None,
     to: Annotated[str | None, Flag("This version, not the newest.", "VERSION")] = None,
     reset: Annotated[bool, Flag("Go back to the version in the profile.")] = False,
 ) -> None:

@@ -9,7 +9,7 @@ import typer
 from sbx import api
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.values import Duration, Flag
-from sbx.cli import flags, output
+from sbx.cli import output
 from sbx.cli.flags import Json, Many, Name, Word, Yes, add_group
 
 app = typer.Typer()
@@ -20,7 +20,7 @@ group = add_group(
     "sbx secret set anthropic",
 )
 
-Secrets = Annotated[list[str], Word("SECRET", "The secrets.", flags.secret_names)]
+Secrets = Annotated[list[str], Word("SECRET", "The secrets.")]
 
 
 @group.command(
@@ -30,7 +30,7 @@ Secrets = Annotated[list[str], Word("SECRET", "The secrets.", flags.secret_names
 )
 def set_secret(
     context: typer.Context,
-    secret_name: Annotated[str, Word("NAME", "The secret.", flags.secrets_and_services)],
+    secret_name: Annotated[str, Word("NAME", "The secret.", "SERVICE")],
     host: Annotated[Many, Flag("Where it may be sent, over TLS. Repeatable.", "HOST[:PORT]")] = None,
     url: Annotated[
         str | None, Flag("Send the model's requests to this gateway, with this key.", "URL")
@@ -134,7 +134,7 @@ def remove(secrets: Secrets) -> None:
 @group.command("import", epilog="Example: sbx secret import --yes anthropic github")
 def import_secrets(
     secrets: Annotated[
-        Many, Word("SECRET", "Only these, even if they are stored already.", flags.secrets_and_services)
+        Many, Word("SECRET", "Only these, even if they are stored already.", "SERVICE")
     ] = None,
     yes: Yes = False,
 ) -> int:

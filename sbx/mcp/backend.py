@@ -6,20 +6,48 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import mcp_types as types
 from mcp import MCPError, SessionNotFoundError
 
 from sbx.base.errors import SbxError, explain
+from sbx.mcp.launch import Launch
 from sbx.mcp.servers import ServerConfig
 from sbx.mcp.upstream import CallerHooks, Json, ServerError, Upstream
-
-if TYPE_CHECKING:
-    from sbx.mcp.service import McpService
+from sbx.secrets.scrub import Scrubber
+from sbx.vm.service import Context
 
 _MAX_STARTS, _START_WINDOW = 5, 10.0
 _MAX_SUBSCRIPTIONS = 256
+
+
+class GatewayHost(Protocol):
+    """What the gateway needs from the supervisor."""
+
+    context: Context
+    scrubber: Scrubber
+
+    @property
+    def read_from(self) -> tuple[str, ...]:
+        """The sensitive servers that the sandbox has read from."""
+
+    def mark_read(self, server: str) -> None: ...
+
+    def record(self, kind: str, /, **fields: Any) -> int:
+        """Append to the audit trail. Raises SbxError when that fails."""
+
+    async def objection(
+        self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
+    ) -> str | None:
+        """Ask the user. Returns why not, or None if they approve."""
+
+    def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
+        """Keep a tool call for the user to send later. Returns its digest."""
+
+    def approve_always(self, server: str, tool: str) -> None: ...
+
+    async def launch(self, server: ServerConfig) -> Launch: ...
 
 
 @dataclass(eq=False, repr=False)
@@ -29,7 +57,7 @@ class Backend:
     _name: str
     server: ServerConfig
     questions: frozenset[str]
-    _host: "McpService"
+    _host: GatewayHost
     _on_notification: Callable[[str, Json], None]
 
     def __post_init__(self) -> None:

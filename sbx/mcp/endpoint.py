@@ -6,7 +6,7 @@ import logging
 import os
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import mcp_types as types
 from mcp import MCPError
@@ -20,14 +20,12 @@ from mcp_types import SubscriptionsListenRequestParams, methods
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import RootModel
 
+from sbx.mcp.backend import GatewayHost
 from sbx.mcp.grants import McpGrant
 from sbx.mcp.guard import CALLS, McpGuard
 from sbx.mcp.servers import ServerConfig
 from sbx.mcp.upstream import LISTINGS, CallerHooks, Json, size_of
 from sbx.version import __version__
-
-if TYPE_CHECKING:
-    from sbx.mcp.service import McpService
 
 log = logging.getLogger(__name__)
 
@@ -182,7 +180,7 @@ class _Session:
 
 
 class Endpoint:
-    def __init__(self, name: str, host: "McpService") -> None:
+    def __init__(self, name: str, host: GatewayHost) -> None:
         self.guard = McpGuard(name, host, self._announce)
         self._suspended: dict[str, Caller] = {}
         self._spawn = host.context.spawn

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from mcp import MCPError
@@ -20,15 +20,12 @@ from sbx.channel.mux import Stream
 from sbx.http import messages
 from sbx.http.http1 import Http1Server
 from sbx.http.messages import Headers, HttpRequest, HttpResponse, MalformedError, Pipe, ResponseWriter
-from sbx.mcp.backend import Backend
+from sbx.mcp.backend import Backend, GatewayHost
 from sbx.mcp.endpoint import Endpoint
 from sbx.mcp.grants import HOST, McpGrant
 from sbx.mcp.guard import excerpt, refusal, refuse_server
 from sbx.mcp.servers import ServerConfig
 from sbx.mcp.transports import LineReader, LineWriter
-
-if TYPE_CHECKING:
-    from sbx.mcp.service import McpService
 
 Message = MutableMapping[str, Any]
 
@@ -207,7 +204,7 @@ class _HttpSessions:
 
 
 class Gateway:
-    def __init__(self, host: "McpService", granted: Mapping[str, tuple[ServerConfig, McpGrant]]) -> None:
+    def __init__(self, host: GatewayHost, granted: Mapping[str, tuple[ServerConfig, McpGrant]]) -> None:
         self._host = host
         self._granted = granted
         self._endpoints: dict[str, _HttpSessions] = {}

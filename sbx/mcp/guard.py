@@ -12,7 +12,7 @@ import contextlib
 import hashlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from mcp import MCPError, SessionNotFoundError
@@ -20,14 +20,11 @@ from mcp import MCPError, SessionNotFoundError
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
 from sbx.mcp import grants
-from sbx.mcp.backend import Backend
+from sbx.mcp.backend import Backend, GatewayHost
 from sbx.mcp.grants import McpDecision, McpGrant
 from sbx.mcp.servers import ServerConfig, is_credential
 from sbx.mcp.upstream import LISTINGS, CallerHooks, Json, ServerError, Upstream, scrubbed, size_of
 from sbx.secrets.scrub import Scrubber
-
-if TYPE_CHECKING:
-    from sbx.mcp.service import McpService
 
 # In the range that JSON-RPC leaves to implementations.
 REFUSED = -32010
@@ -82,7 +79,7 @@ def refusal(message: str) -> MCPError:
     return MCPError(REFUSED, f"sbx: {message}")
 
 
-def refuse_server(host: "McpService", name: str, method: str, params: Json) -> MCPError:
+def refuse_server(host: GatewayHost, name: str, method: str, params: Json) -> MCPError:
     """The message is the same whether or not the server exists, so a guest cannot probe for servers."""
     shown = excerpt(name, host.scrubber)
     with contextlib.suppress(SbxError):
@@ -105,7 +102,7 @@ def _arguments(params: Json) -> Any:
     return params.get("arguments") or params.get("argument") or {}
 
 
-def _description(host: "McpService", server: str, method: str, params: Json) -> Json:
+def _description(host: GatewayHost, server: str, method: str, params: Json) -> Json:
     arguments = _arguments(params)
     return {
         "server": server,
@@ -118,7 +115,7 @@ def _description(host: "McpService", server: str, method: str, params: Json) -> 
 
 
 class McpGuard:
-    def __init__(self, name: str, host: "McpService", on_notification: Callable[[str, Json], None]) -> None:
+    def __init__(self, name: str, host: GatewayHost, on_notification: Callable[[str, Json], None]) -> None:
         self.name = name
         self._host = host
         self._forward_notification = on_notification

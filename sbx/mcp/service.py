@@ -226,7 +226,7 @@ def _import_gateway() -> "type[Gateway]":
 
 
 class McpService(Service):
-    """Also the gateway's host: its way to the audit trail, the user, and the start of a server."""
+    """Also the `GatewayHost`."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -304,7 +304,6 @@ class McpService(Service):
         return await self._gateway.send(action.request["server"], json.load(body), on_send)
 
     def propose(self, server: str, params: dict[str, Any], summary: str) -> str:
-        """Keep a tool call for the user to send later. Returns its digest."""
         body = json.dumps(params).encode()
         digest = hashlib.sha256(body).hexdigest()
         action = Action(
@@ -323,20 +322,17 @@ class McpService(Service):
 
     @property
     def read_from(self) -> tuple[str, ...]:
-        """The sensitive servers that the sandbox has read from."""
         return self.context.service(PolicyService).sensitive
 
     def mark_read(self, server: str) -> None:
         self.context.service(PolicyService).mark_sensitive(server)
 
     def record(self, kind: str, /, **fields: Any) -> int:
-        """Append to the audit trail. Raises SbxError when that fails."""
         return self.context.audit.record(kind, **fields)
 
     async def objection(
         self, summary: str, action: dict[str, Any], always: Callable[[], None] | None
     ) -> str | None:
-        """Ask the user. Returns why not, or None if they approve."""
         answer = await self.context.service(PolicyService).approvals.ask("mcp", summary, action, always)
         return None if answer.approved else answer.reason
 

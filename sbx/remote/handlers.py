@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from sbx.audit.log import note
 from sbx.base import events
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.mcp.grants import McpGrants
@@ -183,8 +182,7 @@ def grant_secrets(call: Call) -> None:
 def revoke_secrets(call: Call) -> None:
     stub, address = _stub(call), call.host.address
     for name in call.arguments["secrets"]:
-        if grants.revoke(stub, name):
-            note(stub, "secret", event="revoked", secret=name)
+        grants.withdraw(stub, name)
         if name in loans.allowed(address) and all(each.host != address for each in grants.holders(name)):
             loans.disallow(name, address)
             events.notice(f'{address} may no longer hold the secret "{name}"')

@@ -16,7 +16,7 @@ import msgspec
 
 from sbx.agents.model_access import offer_environment
 from sbx.audit import chain
-from sbx.audit.log import AuditLog, note
+from sbx.audit.log import AuditLog
 from sbx.base import events, files, paths, process
 from sbx.base.errors import ConfirmationNeededError, NotRunningError, SbxError, UsageError, explain
 from sbx.base.values import checked_name
@@ -182,8 +182,7 @@ def set_grants(sandbox_id: str, revoked: list[str], servers: McpGrants | None) -
     sandbox = store.require(sandbox_id)
     for name in grants.lent(sandbox):
         if name in revoked:
-            grants.revoke(sandbox, name)
-            note(sandbox, "secret", event="revoked", secret=name)
+            grants.withdraw(sandbox, name)
         elif name in bindings.held_loans():
             grants.grant(sandbox, name)
     if servers and remotes.client_folder(sandbox.project):

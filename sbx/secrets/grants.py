@@ -187,6 +187,14 @@ def revoke(sandbox: SandboxRecord, name: str) -> bool:
     return True
 
 
+def withdraw(sandbox: SandboxRecord, *names: str | None) -> bool:
+    """Revoke them all, and only then record that. Returns whether any had been granted."""
+    revoked = [name for name in names if name and revoke(sandbox, name)]
+    for name in revoked:
+        note(sandbox, "secret", event="revoked", secret=name)
+    return bool(revoked)
+
+
 def renew(sandbox: SandboxRecord, name: str) -> None:
     """Give a granted secret another placeholder. Programs that hold the old one can no longer use it."""
     with _Grants.editing(sandbox) as grants:

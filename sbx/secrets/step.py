@@ -23,9 +23,7 @@ from sbx.workspace.secret_files import SecretFilter
 
 class SecretStep(Step):
     def revoke(self, change: Change) -> None:
-        for name in change.dropped.secret:
-            if grants.revoke(change.sandbox, name):
-                note(change.sandbox, "secret", event="revoked", secret=name)
+        grants.withdraw(change.sandbox, *change.dropped.secret)
 
     def check(self, change: Change) -> None:
         for name in change.spec.secret:

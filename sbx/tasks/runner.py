@@ -65,8 +65,8 @@ def _drop_agents(child: SandboxRecord, but: str | None) -> None:
     for name, prepared in agents.items():
         if name != but:
             set_rules(child, f"profile:{name}")
-            if prepared.key not in (None, kept) and grants.revoke(child, str(prepared.key)):
-                note(child, "secret", event="revoked", secret=prepared.key)
+            if prepared.key != kept:
+                grants.withdraw(child, prepared.key)
     with records.SandboxAgents.editing(child) as roster:
         roster.agents = {name: each for name, each in agents.items() if name == but}
 
