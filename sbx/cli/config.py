@@ -122,7 +122,7 @@ Host = Annotated[str, Word("HOST", "A context or an address.", "CONTEXT")]
 
 @contexts.command("add", epilog="Example: sbx context add box ssh://me@build-box")
 def add_context(
-    context: Annotated[str, Word("CONTEXT", "A name for it.")],
+    context: Annotated[str, Word("CONTEXT", "A name for it.", "NEW")],
     address: Annotated[str, Word("ADDRESS", "ssh://[USER@]HOST[:PORT] or k8s://CONTEXT/NAMESPACE.")],
 ) -> None:
     """Save a machine's or a cluster's address under a name."""

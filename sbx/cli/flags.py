@@ -26,7 +26,7 @@ class Word(NamedTuple):
 
     metavar: str
     help: str
-    # What Tab offers, if `metavar` does not say.
+    # What Tab offers, if `metavar` does not say. For a "NEW" name it offers none.
     takes: str = ""
 
 
@@ -261,7 +261,7 @@ def _translated(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def _parameter(key: str, kind: Any, mark: Any, default: Any) -> inspect.Parameter:
     if isinstance(mark, Word):
-        complete = _COMPLETIONS[mark.takes] if mark.takes else _COMPLETIONS.get(mark.metavar)
+        complete = _COMPLETIONS.get(mark.takes or mark.metavar)
         mark = typer.Argument(metavar=mark.metavar, help=mark.help, autocompletion=complete)
     elif isinstance(mark, Flag):
         name = mark.name or "--" + key.replace("_", "-")

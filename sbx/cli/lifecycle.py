@@ -189,7 +189,7 @@ app.add_typer(group, name="snapshot")
 
 @group.command(epilog="Example: sbx snapshot create before-upgrade")
 def create(
-    label: Annotated[str | None, Word("LABEL", "A name for the snapshot. Default: snap-N.")] = None,
+    label: Annotated[str | None, Word("LABEL", "A name for the snapshot. Default: snap-N.", "NEW")] = None,
     name: Name = None,
     as_json: Json = False,
 ) -> None:
