@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from sbx.base.events import Event
     from sbx.sdk.aio import AsyncClient, AsyncFiles, AsyncRunningCommand, AsyncSandbox
     from sbx.sdk.client import Client, ExecResult, Files, Output, RunningCommand, Sandbox, Trial
-    from sbx.tasks.record import Plan
+    from sbx.trials.record import Plan
 else:
 
     def __getattr__(name: str) -> object:
@@ -71,6 +71,6 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         modules = (
             importlib.import_module(f"sbx.{each}")
-            for each in ("base.events", "sdk.client", "sdk.aio", "tasks.record")
+            for each in ("base.events", "sdk.client", "sdk.aio", "trials.record")
         )
         return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 _MODULES = {
     "agents": "sbx.agents.operations",
-    "attempts": "sbx.tasks.operations",
+    "attempts": "sbx.trials.operations",
     "audit": "sbx.audit.operations",
     "changes": "sbx.lifecycle.changes",
     "hooks": "sbx.environment.hooks",
@@ -28,6 +28,7 @@ _MODULES = {
     "snapshots": "sbx.vm.operations",
     "ssh": "sbx.ssh.operations",
     "storage": "sbx.lifecycle.storage",
+    "tasks": "sbx.tasks.operations",
     "undo": "sbx.workspace.undo.operations",
     "verify": "sbx.verify.operations",
     "workspace": "sbx.workspace.operations",
@@ -50,7 +51,8 @@ if TYPE_CHECKING:
     from sbx.remote import operations as remote
     from sbx.secrets import operations as secrets
     from sbx.ssh import operations as ssh
-    from sbx.tasks import operations as attempts
+    from sbx.tasks import operations as tasks
+    from sbx.trials import operations as attempts
     from sbx.verify import operations as verify
     from sbx.vm import operations as snapshots
     from sbx.workspace import operations as workspace

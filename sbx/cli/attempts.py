@@ -15,7 +15,7 @@ from sbx.cli.flags import Json, Many, WithTail, Word, Yes
 from sbx.cli.programs import plain_lines, shell
 from sbx.cli.work import show_flags, show_patch
 from sbx.config.options import Options
-from sbx.tasks.record import ActionInfo, Attempt, Plan, TrialInfo
+from sbx.trials.record import ActionInfo, Attempt, Plan, TrialInfo
 
 
 class _StartByDefault(TyperGroup):
@@ -85,7 +85,7 @@ def _rows(trial: TrialInfo) -> list[tuple[str, ...]]:
 def start(
     context: typer.Context,
     *,
-    task: Annotated[str, Word("TASK", "What each agent is asked to do.")],
+    task: Annotated[str, Word("TASK", "What each agent is asked to do.", "NEW")],
     agents: Annotated[Many, Flag("An agent to try.", "AGENT", name="--agent")] = None,
     count: Annotated[int, Flag("Attempts for each agent.", "N", "-n")] = 1,
     check: Annotated[str | None, Flag("The command that tests each result.", "COMMAND")] = None,

@@ -16,6 +16,7 @@ _COMMANDS = {
     "Run agents and commands": {
         "run": "run create acp",
         "programs": "exec shell attach ps logs kill",
+        "tasks": "task",
         "attempts": "try",
     },
     "Manage sandboxes": {
@@ -46,7 +47,7 @@ MODULE_OF = {
     name: module for group in _COMMANDS.values() for module, names in group.items() for name in names.split()
 }
 _FIRST_WEEK = {
-    "Work in a sandbox": ["run", "exec", "ls", "stop", "rm"],
+    "Work in a sandbox": ["run", "task", "exec", "ls", "stop", "rm"],
     "Review its changes": ["diff", "undo"],
     "Give it access": ["approve", "policy", "secret", "port"],
     "Get help": ["doctor", "help"],

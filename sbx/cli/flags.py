@@ -63,6 +63,7 @@ _COMPLETIONS: dict[str | None, Callable[..., list[str]]] = {
     "SERVER": lambda: api.mcp.server_names(),
     "SERVICE": lambda: api.secrets.names(with_known_services=True),
     "SETTING": lambda: api.settings.keys(),
+    "TASK": lambda: api.tasks.names(),
 }
 # For the flags whose help calls the value something else.
 _TAKES = {"--name": "SANDBOX", "--client-secret": "SECRET", "--mcp": "SERVER"}

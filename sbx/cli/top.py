@@ -22,7 +22,7 @@ from sbx.base.values import Flag, parse_duration, show_size
 from sbx.cli import attempts, output, policy
 from sbx.cli.flags import Json, Only
 from sbx.policy.approvals import How, Pending, Traffic
-from sbx.tasks.record import Attempt, TrialInfo
+from sbx.trials.record import Attempt, TrialInfo
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

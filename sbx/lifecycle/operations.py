@@ -13,7 +13,7 @@ from sbx.base.errors import SbxError, UnsavedWorkError, UsageError
 from sbx.base.values import Mode, checked_name
 from sbx.config.options import Options
 from sbx.sandbox import client, store
-from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.record import SandboxRecord, TaskRef
 from sbx.sandbox.routing import forwarded
 from sbx.sandbox.step import Change, Spec
 from sbx.vm.calls import force_stop, start_machine, stop_machine, suspend_machine
@@ -82,13 +82,18 @@ def ensure(
 
 @forwarded("lifecycle.create", via="create")
 def create(
-    name: str | None, options: Options, *, project: Path | None = None, use_defaults: bool = True
+    name: str | None,
+    options: Options,
+    *,
+    project: Path | None = None,
+    use_defaults: bool = True,
+    task: TaskRef | None = None,
 ) -> Ready:
     """Always a new sandbox. Without a name it is named after the project."""
     from sbx.lifecycle import reconcile
 
     project = project or store.project_root()
-    spec = Spec(**asdict(options), project=project, default_agent=True, use_defaults=use_defaults)
+    spec = Spec(**asdict(options), project=project, default_agent=True, use_defaults=use_defaults, task=task)
     return _ready(reconcile.create(spec, name or project.name, exact=name is not None))
 
 
@@ -103,6 +108,7 @@ def temporary(
     use_defaults: bool = True,
     purge: bool = False,
     sign_in: bool = False,
+    task: TaskRef | None = None,
 ) -> Iterator[Ready]:
     """A new sandbox that goes to the trash after the block, unless it is kept. `purge` deletes it instead.
 
@@ -117,6 +123,7 @@ def temporary(
         default_agent=with_agent,
         use_defaults=use_defaults,
         sign_in=sign_in,
+        task=task,
     )
     wanted = name or f"{project.name[:40]}-tmp"
     with reconcile.temporary(spec, wanted, exact=name is not None, purge=purge) as change:

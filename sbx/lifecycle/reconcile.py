@@ -104,6 +104,7 @@ def _create(change: Change) -> None:
     sandbox = change.sandbox
     if not sandbox.primary:
         sandbox.project = str(change.spec.project or store.project_root())
+    sandbox.task = change.spec.task
     _resolve(change)
     for step in STEPS:
         step.check(change)
@@ -283,7 +284,7 @@ def _reserve(
             name = given[at] if given else store.free_name(parent.name)
             child = replace(parent, id=store.new_id(), name=name, primary=False, created=None)
             child.parent, child.temporary = parent.name, temporary
-            child.skips_trash &= temporary
+            child.skips_trash, child.task = child.skips_trash and temporary, None
             _own(child, owner)
             owner.callback(remove_if_temporary, child)
             children.append(child)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -65,6 +65,22 @@ def start_detached(name: str | None, command: Command, size: Size) -> str:
     """Returns the program's id."""
     sandbox = store.require(name)
     return exec_program(sandbox, _spec(sandbox, command, size, detach=True))
+
+
+def prompt(name: str | None, agent: str, text: str | None, arguments: Sequence[str] = ()) -> str:
+    """Start the agent on a terminal of its own, with this prompt. Returns the program's id."""
+    from sbx.agents import profile
+
+    own = [text if each == "{task}" else each for each in profile.load(agent).task_args] if text else []
+    command = agent_command(name, agent, [*arguments, *own], terminal=True)
+    command.env["TERM"], command.is_run = "xterm-256color", True
+    return start_detached(name, command, (24, 80))
+
+
+def running_agent(name: str | None, agent: str) -> SessionInfo:
+    """Its latest run. It is started if none is under way."""
+    running = [each for each in list_all(name) if each.label == agent and not each.exit]
+    return running[-1] if running else choose(name, prompt(name, agent, None))
 
 
 @on_stub

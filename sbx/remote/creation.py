@@ -31,8 +31,8 @@ from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import handler, route_of
 from sbx.sandbox.step import Change, Spec
 from sbx.secrets import grants
-from sbx.tasks.record import in_turns
 from sbx.tree import nofollow
+from sbx.trials.record import in_turns
 from sbx.workspace.guest_scripts import TAR_END, write_tar_entry
 from sbx.workspace.record import writable_folders
 from sbx.workspace.secret_files import normal_glob

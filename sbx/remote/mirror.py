@@ -23,7 +23,7 @@ from sbx.remote.connection import Server
 from sbx.sandbox import remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import for_clients
-from sbx.tasks import record as trials
+from sbx.trials import record as trials
 from sbx.workspace import discovery, git, identity, mounts, secret_files, trees
 from sbx.workspace.clone import seed
 from sbx.workspace.record import Repository, Workspace

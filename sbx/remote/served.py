@@ -35,7 +35,7 @@ from sbx.sandbox.routing import SERVED, for_clients
 from sbx.sandbox.sessions import HELPER, exec_program, keep_program
 from sbx.sandbox.step import Spec
 from sbx.secrets import bindings, grants
-from sbx.tasks import record as trials
+from sbx.trials import record as trials
 from sbx.version import __version__
 from sbx.vm.calls import adopt_machine
 from sbx.vm.records import Machine
@@ -228,7 +228,7 @@ def find_trial(trial_id: str | None) -> TrialDescription:
 
 @for_clients("client.cancel_trial")
 def cancel_trial(trial_id: str) -> None:
-    from sbx.tasks import runner
+    from sbx.trials import runner
 
     runner.cancel(trials.by_id(trial_id))
 

@@ -40,6 +40,16 @@ class Mount(msgspec.Struct, frozen=True):
         return f"{self.host}:{self.guest}{':ro' if self.read_only else ''}"
 
 
+class TaskRef(msgspec.Struct, frozen=True):
+    """The task that a sandbox serves. The sandbox's own `project` is then a worktree that sbx made."""
+
+    name: str
+    # The user's checkout, on the user's machine.
+    project: str
+    # Whether it checks the task's work before that lands. No agent runs in it, but an agent wrote its files.
+    is_check: bool = False
+
+
 class SandboxRecord(Document, kw_only=True):
     """Subjects keep what changes (rules, grants, ports) in files of their own in `folder`."""
 
@@ -75,6 +85,7 @@ class SandboxRecord(Document, kw_only=True):
     max_lifetime: float | None = None
     # Where the project was before it was moved. The guest keeps that path, since its files refer to it.
     guest_path: str | None = None
+    task: TaskRef | None = None
     # Set in a stub: the record of a sandbox at this address, which holds what this machine grants it.
     host: str | None = None
 

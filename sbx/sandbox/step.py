@@ -9,7 +9,7 @@ import msgspec
 
 from sbx.config.options import Options
 from sbx.config.settings import Defaults
-from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.record import SandboxRecord, TaskRef
 
 # Makes a temporary sandbox with these options and a name like this one, to install or build something in.
 Builder = Callable[[Options, str], AbstractContextManager[SandboxRecord]]
@@ -20,6 +20,8 @@ class Spec(Options, kw_only=True):
 
     # The project of a new sandbox, if not that of the current folder.
     project: Path | None = None
+    # The task that a new sandbox serves.
+    task: TaskRef | None = None
     # Whether a new sandbox starts from the user's settings and the project's trusted sbx.toml.
     use_defaults: bool = True
     # Whether it is a temporary sandbox for sbx's own work.

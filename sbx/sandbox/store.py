@@ -248,7 +248,7 @@ def lookup(name: str | None) -> SandboxRecord | None:
     if name is not None:
         return next((each for each in known if name in (each.name, each.id)), None)
     root = str(project_root(known))
-    return next((each for each in known if each.primary and each.project == root), None)
+    return next((each for each in known if (each.primary or each.task) and each.project == root), None)
 
 
 def _refuse_if_damaged() -> None:

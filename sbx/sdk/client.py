@@ -28,8 +28,8 @@ from sbx.sandbox.sessions import AttachedSession, Input
 if TYPE_CHECKING:
     from sbx.audit.reader import Effect
     from sbx.lifecycle.listing import SandboxInfo
-    from sbx.tasks.operations import Review
-    from sbx.tasks.record import ActionInfo, Attempt, Plan, TrialInfo
+    from sbx.trials.operations import Review
+    from sbx.trials.record import ActionInfo, Attempt, Plan, TrialInfo
     from sbx.verify.operations import Report
     from sbx.vm.operations import SnapshotInfo
     from sbx.workspace.operations import Copied, Diff, PullResult

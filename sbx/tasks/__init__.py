@@ -1,1 +1,1 @@
-"""One task, tried by several agents at once."""
+"""Tasks: several agents at once, each on its own branch and in its own machine."""

@@ -1,179 +1,85 @@
-"""A trial is one task and the attempts at it: how it is asked for, stored and shown."""
+"""A task is a branch, a worktree and a sandbox. Its record is on the user's machine."""
 
 import contextlib
+import hashlib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
-
-import msgspec
 
 from sbx.base import events, files, paths
 from sbx.base.errors import NotFoundError, SbxError, UsageError
-from sbx.sandbox import store
-from sbx.workspace.record import Repository
+from sbx.sandbox import remotes, store
 
-State = Literal["queued", "running", "checking", "finished"]
-Ending = Literal["exited", "timeout", "interrupted", "cancelled"]
-Verdict = Literal["passed", "failed", "timeout", "error"]
-
-# The label of the prepared machine's snapshot.
-PREPARED = "prepared"
-_MAX_ATTEMPTS = 64
+# It is also a label of a host name, in which case makes no difference.
+_NAME = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,28}[a-z0-9])?")
 
 
-class Plan(msgspec.Struct, kw_only=True):
-    task: str
-    # By default the project's agent.
-    agents: list[str] = []
-    # Attempts for each agent.
-    count: int = 1
-    arguments: list[str] = []
-    check: str | None = None
-    check_network: bool = False
-    # Paths as in a .gitignore, which add to the usual ones.
-    protect: list[str] = []
-    # In seconds.
-    timeout: float = 1800
-    check_timeout: float = 600
-    jobs: int = 4
-
-
-class ActionInfo(msgspec.Struct):
-    digest: str
-    summary: str
-    state: Literal["proposed", "unknown", "done", "failed"]
-    # What the server said, or a warning about one that is proposed.
-    detail: str
-
-
-class Result(msgspec.Struct, kw_only=True):
-    """It never changes."""
-
-    commit: str
-    # The snapshot that the attempt was forked from.
-    snapshot: str
-    policy_revision: int
-    policy_digest: str
-    # The number and hash of the last record in the attempt's audit trail.
-    audit_record: int
-    audit_hash: str
-    files: int
-    added: int
-    removed: int
-    # The changed paths that the check takes from the original.
-    protected: list[str]
-
-
-class Attempt(msgspec.Struct, kw_only=True):
-    number: int
-    agent: str
-    state: State = "queued"
-    # Its sandbox's name, and its id once it is made.
-    sandbox: str
-    sandbox_id: str | None = None
-    started: float | None = None
-    ended: float | None = None
-    ending: Ending | None = None
-    # The agent's exit status.
-    status: int | None = None
-    denials: int = 0
-    tokens: int | None = None
-    result: Result | None = None
-    check: Verdict | None = None
-    # Why it waits, or why it has no result or no verdict.
-    note: str = ""
-
-    def has_succeeded(self, is_checked: bool) -> bool:
-        return self.check == "passed" if is_checked else bool(self.result and self.result.files)
-
-
-class Trial(files.Document, kw_only=True):
-    id: str
+class Task(files.Document, kw_only=True):
+    name: str
+    # The user's checkout.
     project: str
     created: float
-    task: str
-    # For each agent, before the task's own.
-    arguments: list[str] = []
-    check: str | None = None
-    check_network: bool = False
-    protect: list[str] = []
-    timeout: float
-    check_timeout: float
-    jobs: int
-    # The prepared sandbox's name and id, and its snapshot's id, which is None until it is ready.
+    # The machine that has its sandbox.
+    host: str = remotes.LOCAL
+    worktree: str
+    # The commit that it began at, and the branch that it lands on. None if HEAD was detached.
     base: str
-    base_id: str | None = None
-    snapshot: str | None = None
-    # Its `sent` is the commit of the files that every attempt began with.
-    repository: Repository | None = None
-    attempts: list[Attempt] = []
-    accepted: int | None = None
-    branch: str | None = None
+    target: str | None
+    prompt: str | None = None
+    # Its sandbox's name, and its id once the set-up is over.
+    sandbox: str
+    sandbox_id: str | None = None
+    agent: str | None = None
+    # If not, the sandbox has a clone, and the branch gets its commits when a command asks for them.
+    is_synced: bool = True
+    # False until `task new` has done all its steps.
+    ready: bool = False
+
+    @property
+    def branch(self) -> str:
+        return f"sbx/{self.name}"
 
     @property
     def folder(self) -> Path:
-        return top() / self.id
-
-    @property
-    def runner_lock(self) -> Path:
-        """Held by the process that prepares or runs it."""
-        return self.folder / "runner.lock"
-
-    @property
-    def is_over(self) -> bool:
-        return all(each.state == "finished" for each in self.attempts)
-
-    def log(self, number: int, of: Literal["agent", "check"]) -> Path:
-        return self.folder / f"{number}.{of}.log"
-
-    def attempt(self, number: int) -> Attempt:
-        for each in self.attempts:
-            if each.number == number:
-                return each
-        raise NotFoundError(f"there is no attempt {number}", "`sbx try ls` lists them")
+        return folder_of(self.project) / self.name
 
     def store(self) -> None:
-        self.save(self.folder / "trial.json")
+        self.save(self.folder / "task.json")
 
 
-def in_turns(agents: list[str], count: int) -> list[str]:
-    """The agent of each attempt. They take turns, so that each starts early."""
-    if not agents:
-        raise UsageError("no agent is named, and the project has no default agent", "pass --agent claude")
-    if not 0 < len(agents) * count <= _MAX_ATTEMPTS:
-        raise UsageError(f"a trial has from 1 to {_MAX_ATTEMPTS} attempts", "ask for another number")
-    return agents * count
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} is not a valid task name",
+            "use up to 30 small letters, digits and '-', like login or fix-dates",
+        )
+    return name
 
 
-def base_name(project: str, trial_id: str) -> str:
-    """That of the prepared sandbox. An attempt's adds its number."""
-    stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(project).name).strip("-")[:30] or "project"
-    return f"{stem}-try-{trial_id}"
+def stem_of(project: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", Path(project).name).strip("-")[:20] or "project"
 
 
-def new_id() -> str:
-    return os.urandom(3).hex()
+def _key(project: str) -> str:
+    return f"{stem_of(project)}-{hashlib.sha256(os.fsencode(project)).hexdigest()[:8]}"
 
 
-def top() -> Path:
-    return paths.data_dir() / "trials"
+def folder_of(project: str) -> Path:
+    return paths.data_dir() / "tasks" / _key(project)
 
 
-def by_id(trial_id: str) -> Trial:
-    try:
-        return Trial.load(top() / trial_id / "trial.json")
-    except FileNotFoundError:
-        raise NotFoundError(f"there is no trial {trial_id}", "`sbx try ls --all` lists them") from None
+def worktrees_of(project: str) -> Path:
+    """Beside sbx's data folder, since no project may lie inside that."""
+    return paths.data_dir().parent.resolve() / "sbx-tasks" / _key(project)
 
 
-def everyone() -> list[Trial]:
-    """The oldest first."""
+def everyone(project: str | None = None) -> list[Task]:
+    """Of that project, or else of all. The oldest first."""
     found = []
-    for path in top().glob("[!.]*/trial.json"):
+    for path in paths.data_dir().glob(f"tasks/{_key(project) if project else '*'}/*/task.json"):
         try:
-            found.append(Trial.load(path))
+            found.append(Task.load(path))
         except FileNotFoundError:
             continue
         except SbxError as error:
@@ -181,45 +87,32 @@ def everyone() -> list[Trial]:
     return sorted(found, key=lambda each: each.created)
 
 
+def project_here() -> str:
+    """In a task's worktree, the project is still the user's checkout."""
+    root = str(store.project_root())
+    return next((each.project for each in everyone() if each.worktree == root), root)
+
+
+def lookup(project: str, name: str) -> Task | None:
+    with contextlib.suppress(FileNotFoundError):
+        return Task.load(folder_of(project) / checked_name(name) / "task.json")
+    return None
+
+
+def require(project: Path | str | None, name: str) -> Task:
+    if task := lookup(str(project or project_here()), name):
+        return task
+    raise NotFoundError(f'this project has no task "{name}"', "`sbx task ls` lists them")
+
+
+def lock_path(project: str, name: str) -> Path:
+    """It lies beside the task's folder, which is made and removed under it."""
+    return paths.private(folder_of(project)) / f".{checked_name(name)}.lock"
+
+
 @contextlib.contextmanager
-def editing(trial_id: str) -> Iterator[Trial]:
-    with files.locked(by_id(trial_id).folder / "edit.lock"):
-        trial = by_id(trial_id)
-        yield trial
-        trial.store()
-
-
-def find(trial: str | None) -> Trial:
-    """By default, this project's latest."""
-    if trial is not None:
-        if not trial.isalnum():
-            raise NotFoundError(f"there is no trial {trial!r}", "`sbx try ls --all` lists them")
-        return by_id(trial.lower())
-    project = str(store.project_root())
-    if own := [each for each in everyone() if each.project == project]:
-        return own[-1]
-    raise NotFoundError("this project has no trial", "start one with `sbx try TASK`")
-
-
-class TrialInfo(msgspec.Struct, kw_only=True):
-    id: str
-    project: str
-    created: float
-    task: str
-    check: str | None
-    # "interrupted": nothing is running it, and `wait` goes on with it. "unprepared" can only be discarded.
-    state: Literal["preparing", "unprepared", "running", "interrupted", "finished"]
-    attempts: list[Attempt]
-    accepted: int | None
-    branch: str | None
-
-
-def info_of(trial: Trial) -> TrialInfo:
-    is_attended = files.is_locked(trial.runner_lock)
-    trial = by_id(trial.id)  # its runner may have finished meanwhile
-    shown = {key: getattr(trial, key) for key in TrialInfo.__struct_fields__ if key != "state"}
-    if not trial.snapshot:
-        return TrialInfo(state="preparing" if is_attended else "unprepared", **shown)
-    if trial.is_over:
-        return TrialInfo(state="finished", **shown)
-    return TrialInfo(state="running" if is_attended else "interrupted", **shown)
+def locked(project: str, name: str) -> Iterator[None]:
+    """Held while the task is made, landed or removed."""
+    waiting = f'Waiting for another command that is changing the task "{name}"'
+    with files.locked(lock_path(project, name), lambda: events.notice(waiting)):
+        yield

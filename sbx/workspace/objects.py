@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import IO
 
 from sbx.base.errors import SbxError
@@ -49,6 +49,14 @@ def lfs_objects_named_in(repository: git.Git, revisions: bytes, *how: str) -> se
 
 def find_lfs_object(name: str, git_dirs: Iterable[str]) -> str | None:
     return next((path for top in git_dirs if os.path.isfile(path := f"{top}/{name}")), None)
+
+
+def fill_large_files(folder: str, filters: Mapping[str, str], git_dirs: Iterable[str]) -> None:
+    """Replace the LFS pointers among these files with their content, where one of the repositories has it."""
+    for path in (path for path, name in filters.items() if name == "lfs"):
+        named = lfs_object_named_by(nofollow.read(f"{folder}/{path}", MAX_LFS_POINTER) or b"")
+        if content := named and find_lfs_object(named, git_dirs):
+            shutil.copyfile(content, f"{folder}/{path}")
 
 
 def store_lfs_object(git_dir: str, pieces: Iterable[bytes]) -> bytes:

@@ -64,7 +64,7 @@ class Workspace(SandboxDocument, kw_only=True):
 
 
 def branch_of(sandbox: SandboxRecord) -> str:
-    return f"sbx/{sandbox.name}"
+    return f"sbx/{(sandbox.task or sandbox).name}"
 
 
 class Finding(msgspec.Struct):

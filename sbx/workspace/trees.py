@@ -55,6 +55,13 @@ def patch(repository: Git, old: str, new: str, stat: bool, prefix: str = "") -> 
         yield from iter(lambda: text.readline(1 << 20), b"")
 
 
+def line_counts(repository: Git, old: str, new: str) -> list[tuple[int, int]]:
+    """For each changed file, the lines added and removed."""
+    listed = git.split(repository.limited("diff-tree", "-r", "-z", "--no-renames", "--numstat", old, new))
+    counts = (line.split("\t")[:2] for line in listed)
+    return [(int(added), int(removed)) if added.isdigit() else (0, 0) for added, removed in counts]
+
+
 def with_index(repository: Git, work_tree: str | None = None) -> Git:
     """The same repository with an empty index of its own."""
     return repository.using(work_tree, GIT_INDEX_FILE=f"{repository.git_dir}/index-{os.urandom(4).hex()}")

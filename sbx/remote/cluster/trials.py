@@ -18,9 +18,9 @@ from sbx.remote.connection import key_of, place_of
 from sbx.remote.host import Call, Start, Wanted
 from sbx.sandbox import store, wire
 from sbx.sandbox.routing import cluster_handler
-from sbx.tasks import operations as attempts
-from sbx.tasks import record
-from sbx.tasks.record import TrialInfo
+from sbx.trials import operations as attempts
+from sbx.trials import record
+from sbx.trials.record import TrialInfo
 
 # The first of these that any attempt is in is the trial's state.
 _STATES = ("unprepared", "preparing", "interrupted", "running", "finished")

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import re
-import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -117,7 +116,7 @@ def _users_tips(source: HostRepository) -> list[str]:
     return [tip for name, tip in source.refs.items() if name not in pulled]
 
 
-def _commit(work: Work, tree: str, parent: str | None, message: str, when: float | None = None) -> str:
+def commit_as_user(work: Work, tree: str, parent: str | None, message: str, when: float | None = None) -> str:
     settings = dict(work.source.real.settings())
     who = [settings.get("user.name") or "sbx", settings.get("user.email") or "sbx@localhost"]
     return trees.commit(work.scratch, tree, parent, message, who, when)
@@ -132,7 +131,7 @@ def as_commit(works: Sequence[Work], sandbox: SandboxRecord) -> str:
     if top.head and top.files == trees.tree_of(top.scratch, top.head) and not inner:
         return top.head
     subject = Workspace.of(sandbox).subject or f"Uncommitted work on {branch_of(sandbox)}"
-    return _commit(top, top.files, top.head, "\n".join([subject, "", *inner]).strip(), sandbox.created)
+    return commit_as_user(top, top.files, top.head, "\n".join([subject, "", *inner]).strip(), sandbox.created)
 
 
 def _chosen_paths(work: Work, branch: str) -> list[PulledBranch]:
@@ -141,7 +140,7 @@ def _chosen_paths(work: Work, branch: str) -> list[PulledBranch]:
     base = work.since
     changed = trees.changes(work.scratch, base, work.files)
     versions = {path: work.without_carried(path, changed[path]) for path in work.changes if path in changed}
-    tip = _commit(work, trees.overlay(work.scratch, base, versions), base, f"Chosen files of {branch}")
+    tip = commit_as_user(work, trees.overlay(work.scratch, base, versions), base, f"Chosen files of {branch}")
     return [PulledBranch(work.source.record.path, f"{branch}+paths", tip, 1)]
 
 
@@ -150,7 +149,9 @@ def _whole(work: Work, branch: str) -> list[PulledBranch]:
     if work.uncommitted and work.expected and work.own_files == work.files:
         tip = work.expected
     elif work.uncommitted:
-        tip = _earlier_pull(work) or _commit(work, work.own_files, work.head, f"Uncommitted work on {branch}")
+        tip = _earlier_pull(work) or commit_as_user(
+            work, work.own_files, work.head, f"Uncommitted work on {branch}"
+        )
     theirs = [*_users_tips(source), work.merge_base(work.head)]
     wanted = []
     if tip and (work.uncommitted or work.commits([tip], [work.since])):
@@ -163,10 +164,10 @@ def _whole(work: Work, branch: str) -> list[PulledBranch]:
     return wanted
 
 
-def add_branch(source: HostRepository, ref: str, commit: str, reason: str) -> None:
-    """At a commit of the scratch repository. It fails if the branch exists."""
+def add_branch(source: HostRepository, ref: str, commit: str, reason: str, old: str = "") -> None:
+    """At a commit of the scratch repository. It fails unless the branch is at `old`, by default absent."""
     _move_objects(source, [commit])
-    source.real("update-ref", "--no-deref", "--create-reflog", "-m", reason, ref, commit, "")
+    source.real("update-ref", "--no-deref", "--create-reflog", "-m", reason, ref, commit, old)
 
 
 def _move_objects(source: HostRepository, tips: list[str]) -> None:
@@ -391,10 +392,7 @@ def _stage(work: Work, versions: Mapping[str, Version | None], transfer_limit: T
     indexed = trees.with_index(work.scratch, work.source.real.work_tree)
     trees.enter(indexed, written)
     indexed("checkout-index", "--all", f"--prefix={folder}/")
-    for path, name in filters(indexed, written).items():
-        pointer = nofollow.read(f"{folder}/{path}", objects.MAX_LFS_POINTER) if name == "lfs" else None
-        named = pointer and objects.lfs_object_named_by(pointer)
-        content = named and objects.find_lfs_object(named, [work.source.common_dir, work.scratch.git_dir])
-        if content:
-            shutil.copyfile(content, f"{folder}/{path}")
+    objects.fill_large_files(
+        folder, filters(indexed, written), [work.source.common_dir, work.scratch.git_dir]
+    )
     return folder

@@ -20,8 +20,8 @@ from sbx.remote.cluster.namespace import Namespace, instance_of, is_awake, notes
 from sbx.remote.connection import Connection, Server, key_of, lost
 from sbx.remote.host import Wanted
 from sbx.sandbox import remotes, store
-from sbx.tasks import operations as attempts
-from sbx.tasks.record import Attempt, Trial
+from sbx.trials import operations as attempts
+from sbx.trials.record import Attempt, Trial
 from sbx.vm.records import Machine
 from tests.support.cli import Sbx, using
 from tests.support.inline import cli, stopped_sandbox

@@ -4,7 +4,7 @@ import pytest
 
 from sbx import api
 from sbx.base import files, paths
-from sbx.tasks import record
+from sbx.trials import record
 
 
 @pytest.fixture

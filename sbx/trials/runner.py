@@ -1,4 +1,4 @@
-"""`python -m sbx.tasks.runner TRIAL` takes its attempts from queued to finished.
+"""`python -m sbx.trials.runner TRIAL` takes its attempts from queued to finished.
 
 Each step is stored when it is done, and the agents run detached in their machines. So a runner that dies
 loses nothing, and the next one goes on from the record. The secrets that a client lends come on stdin.
@@ -32,8 +32,8 @@ from sbx.sandbox import sessions, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import RUN_COMMAND, Container, GuestHooks
 from sbx.secrets import bindings, grants
-from sbx.tasks import record, results
-from sbx.tasks.record import Attempt, Trial, Verdict
+from sbx.trials import record, results
+from sbx.trials.record import Attempt, Trial, Verdict
 from sbx.vm import host
 from sbx.vm.calls import force_stop, user_programs
 from sbx.vm.status import state_of
@@ -76,7 +76,7 @@ def start(trial: Trial) -> None:
     if trial.is_over or not trial.snapshot or files.is_locked(trial.runner_lock):
         return
     with (trial.folder / "runner.log").open("ab") as errors:
-        argv = [sys.executable, "-P", "-m", "sbx.tasks.runner", trial.id]
+        argv = [sys.executable, "-P", "-m", "sbx.trials.runner", trial.id]
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": errors, "stderr": errors}
         child = subprocess.Popen(argv, cwd=paths.empty_dir(), start_new_session=True, **streams)
     lent = msgspec.json.encode(dict(bindings.held_loans()))

@@ -3,8 +3,8 @@
 import pytest
 
 from sbx.base import paths
-from sbx.tasks import results
-from sbx.tasks.record import Trial
+from sbx.trials import results
+from sbx.trials.record import Trial
 from sbx.workspace.record import Repository
 from tests.support.inline import cli
 

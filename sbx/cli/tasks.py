@@ -1,0 +1,158 @@
+"""`task`: several tasks at once, each on its own branch and in its own machine."""
+
+import os
+import shlex
+import subprocess
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from sbx import api
+from sbx.base.errors import SbxError
+from sbx.base.text import counted, one_line, some
+from sbx.base.values import Duration, Flag
+from sbx.cli import flags, output, run, terminal
+from sbx.cli.flags import Json, Many, Word, add_group
+from sbx.cli.programs import show_summary
+from sbx.cli.work import show_flags, show_patch
+from sbx.config.options import Options
+from sbx.sandbox import remotes
+from sbx.tasks.operations import TaskInfo
+
+app = typer.Typer()
+group = add_group(
+    app,
+    "task",
+    "Work on several tasks at once, each on its own branch and in its own machine.",
+    "sbx task new login 'Add a login page'",
+)
+
+TaskName = Annotated[str, Word("TASK", "The task, from `sbx task ls`.")]
+_NOT_FOR_TASKS = ("agent", "git", "publish")
+_HEADINGS = ("TASK", "AGENT", "STATE", "MACHINE", "COMMITS", "LINES", "AGE")
+
+
+@group.command(cls=flags.WithTail, epilog="Example: sbx task new login 'Add a login page'")
+def new(
+    context: typer.Context,
+    *,
+    task: Annotated[str, Word("TASK", "A name for the task. Its branch is sbx/TASK.", "NEW")],
+    prompt: Annotated[str | None, Word("PROMPT", "What the agent is asked to do.")] = None,
+    agent: Annotated[str | None, Flag("The agent. Default: the project's.", "AGENT")] = None,
+    base: Annotated[str | None, Flag("Start from this branch or commit. Default: HEAD.", "COMMIT")] = None,
+    options: Annotated[Options, run.option_flags(but=_NOT_FOR_TASKS)],
+    as_json: Json = False,
+) -> None:
+    """Start a task: a branch and a machine, with the agent at work. Words after `--` go to the agent."""
+    options = run.ask_about_project(None, replace(options, agent=agent), always_new=True)
+    made = api.tasks.new(task, prompt, options, base=base, arguments=context.meta["tail"])
+    if as_json:
+        output.as_json(made)
+        return
+    output.notice(
+        f"{made.agent} has started on the branch {made.branch}. To talk to it: sbx task attach {task}"
+    )
+    output.result(made.name)
+
+
+def _row(task: TaskInfo) -> tuple[object, ...]:
+    lines = None if task.added is None else f"+{task.added} -{task.removed}"
+    return task.name, task.agent, task.state, task.machine, task.commits, lines, output.age(task.created)
+
+
+def _show(found: list[TaskInfo], as_json: bool) -> None:
+    output.listing(
+        found, as_json, _HEADINGS, _row, "There is no task. `sbx task new NAME PROMPT` starts one."
+    )
+    for each in (each for each in found if each.problem and not as_json):
+        output.warn(f"{each.name}: {each.problem}")
+
+
+@group.command("ls", epilog="Example: sbx task ls --json")
+def list_tasks(
+    everywhere: Annotated[bool, Flag("List the tasks of all projects.", name="--all")] = False,
+    as_json: Json = False,
+) -> None:
+    """List this project's tasks, and which of them need you."""
+    _show(api.tasks.list_all(everywhere=everywhere), as_json)
+
+
+@group.command(epilog="Example: sbx task wait login billing")
+def wait(
+    tasks: Annotated[Many, Word("TASK", "By default, all of this project's.")] = None,
+    first: Annotated[bool, Flag("Return as soon as one of them is not at work.", name="--any")] = False,
+    timeout: Annotated[Duration | None, Flag("Give up after this long, with status 124.", "TIME")] = None,
+    as_json: Json = False,
+) -> int:
+    """Wait until the agents have finished or need you. The exit status is 1 if one has failed or stopped."""
+    found = api.tasks.wait(tasks or (), first=first, timeout=float(timeout or 0) or None)
+    _show(found, as_json)
+    at_work = [each.state in ("starting", "working") for each in found]
+    if any(at_work) and (not first or all(at_work)):
+        return 124
+    return int(any(each.state in ("failed", "interrupted", "stopped") for each in found))
+
+
+@group.command(epilog="Example: sbx task attach login")
+def attach(task: TaskName) -> int:
+    """Talk to a task's agent. If it has ended, it is started again, and continues its conversation."""
+    found = api.tasks.find(task)
+    with remotes.using(found.host):
+        program = api.programs.running_agent(found.sandbox_id, str(found.agent))
+        outcome = terminal.attach(found.sandbox_id, program)
+        show_summary(found.sandbox_id, outcome, program.started)
+    return outcome.status
+
+
+@group.command(epilog="Example: sbx task diff login --stat")
+def diff(
+    task: TaskName,
+    stat: Annotated[bool, Flag("List the changed files instead of the patch.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what a task has changed, committed or not."""
+    with api.tasks.changes(task, stat=stat) as (found, patch):
+        if as_json:
+            output.as_json(output.fields(found) | {"flags": [each._asdict() for each in found.flags]})
+            return
+        if not (found.commits or found.files):
+            output.notice("No changes.")
+            return
+        summary = found.commits[:20]
+        if found.commits[20:]:
+            summary.append(f"and {counted(len(found.commits) - 20, 'earlier commit')}")
+        if found.uncommitted:
+            summary.append(f"Uncommitted: {one_line(some(found.uncommitted, 10))}")
+        output.result("\n".join([*summary, ""]))
+        show_patch(patch, stat)
+        show_flags(found.flags)
+
+
+@group.command("open", epilog="Example: sbx task open login --with code")
+def open_task(
+    task: TaskName,
+    editor: Annotated[str | None, Flag("Open it with this command.", "COMMAND", name="--with")] = None,
+) -> int:
+    """Print the folder of a task's worktree, which is synced with its machine both ways."""
+    folder = api.tasks.worktree(task)
+    if editor is None:
+        output.result(str(folder))
+        return 0
+    try:
+        return subprocess.run([*shlex.split(editor), os.fspath(folder)], check=False).returncode
+    except (OSError, ValueError) as error:
+        raise SbxError(f"cannot run {editor!r}: {error}", "name your editor's command, like code") from None
+
+
+@group.command("rm", epilog="Example: sbx task rm login")
+def remove(
+    tasks: Annotated[list[str], Word("TASK", "The tasks, from `sbx task ls`.")],
+    force: Annotated[bool, Flag("Also if it has work that its branch cannot hold.", short="-f")] = False,
+) -> None:
+    """Remove a task's machine and worktree. Work that has not landed stays on its branch."""
+    for name in dict.fromkeys(tasks):
+        kept = api.tasks.remove(name, force=force)
+        output.notice(
+            f'The task "{name}" is removed.' + (f" Its work is on the branch {kept}." if kept else "")
+        )

@@ -1,0 +1,143 @@
+"""Making a task. Each step can be repeated, so `task new` completes one that was interrupted."""
+
+import os
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sbx.base import events, paths
+from sbx.base.errors import AlreadyExistsError, CannotSyncError, SbxError, UsageError
+from sbx.config.options import Options
+from sbx.config.settings import Defaults, layered, load_settings
+from sbx.lifecycle import listing
+from sbx.lifecycle import operations as lifecycle
+from sbx.programs import operations as programs
+from sbx.project import trust
+from sbx.sandbox import remotes, store
+from sbx.sandbox.record import TaskRef
+from sbx.tasks import record, removal, worktrees
+from sbx.tasks.record import Task
+from sbx.workspace.git import Git
+
+_MAX_PROMPT = 100_000
+
+
+def check_prompt(prompt: str) -> None:
+    if not prompt.strip() or "\0" in prompt or len(os.fsencode(prompt)) > _MAX_PROMPT:
+        raise UsageError(
+            "the prompt must be text of up to 100,000 bytes", "name a file in the project for more"
+        )
+
+
+def defaults_of(project: str) -> Defaults:
+    trusted = trust.load(Path(project)) or trust.Trusted()
+    return layered(Defaults, load_settings().defaults(), trusted.contents(Path(project)))
+
+
+def usual_agent(project: str) -> str | None:
+    own = next((each for each in store.sandboxes() if each.primary and each.project == project), None)
+    return defaults_of(project).agent or (own.agent if own else None)
+
+
+def create(
+    project: str,
+    name: str,
+    prompt: str | None,
+    options: Options,
+    base: str | None,
+    arguments: list[str] | None,
+) -> Task:
+    """Hold the task's lock. With no `arguments`, not even an empty list, its agent is not started."""
+    if prompt is not None:
+        check_prompt(prompt)
+    task = record.lookup(project, name)
+    if task and task.ready:
+        raise AlreadyExistsError(
+            f'there is a task "{name}" already',
+            f"`sbx task attach {name}` returns to it; or choose another name",
+        )
+    if task and not task.sandbox_id:  # no agent has run in it
+        removal.discard_unfinished(task)
+        task = None
+    task = task or _make(_planned(project, name, prompt, options, base), options)
+    if arguments is not None:
+        assert task.agent
+        with remotes.using(task.host):
+            if not any(each.label == task.agent for each in programs.list_all(task.sandbox_id)):
+                programs.prompt(task.sandbox_id, task.agent, prompt or task.prompt, arguments)
+    task.ready = True
+    task.store()
+    return task
+
+
+def _planned(project: str, name: str, prompt: str | None, options: Options, base: str | None) -> Task:
+    real, host = worktrees.repository_at(project), remotes.current() or remotes.LOCAL
+    commit, target = _start(real, base)
+    if not (agent := options.agent or usual_agent(project)):
+        raise UsageError("no agent is named, and the project has no default agent", "pass --agent claude")
+    wanted = options.workspace or defaults_of(project).workspace
+    if options.workspace in ("mount", "none") or wanted == "none":
+        raise UsageError(f"a task cannot have the workspace {wanted}", "pass --workspace sync, or --clone")
+    task = Task(
+        name=name,
+        project=project,
+        created=time.time(),
+        host=host,
+        worktree=str(record.worktrees_of(project) / name),
+        base=commit,
+        target=target,
+        prompt=prompt,
+        sandbox=store.name_apart(f"{record.stem_of(project)}-{name}", listing.names()),
+        agent=agent,
+        is_synced=host == remotes.LOCAL and wanted != "clone",
+    )
+    for ref in real.line("for-each-ref", "--format=%(refname)", "refs/heads/sbx").split():
+        if ref == "refs/heads/sbx" or f"{ref}/".startswith(f"refs/heads/{task.branch}/"):
+            raise AlreadyExistsError(
+                f"the branch {ref.removeprefix('refs/heads/')} is in the way of {task.branch}",
+                "choose another name, or rename that branch with `git branch -m`",
+            )
+    if os.path.lexists(task.worktree):
+        raise AlreadyExistsError(f"{task.worktree} is in the way", "move it away, or choose another name")
+    return task
+
+
+def _start(real: Git, base: str | None) -> tuple[str, str | None]:
+    """The commit, and the branch to land on: the one that `base` names, or else the current one."""
+    commit = None if (base or "").startswith("-") else real.resolve(f"{base or 'HEAD'}^{{commit}}")
+    if not commit and base is None:
+        raise SbxError("a task starts from a commit, and this project has none", "commit its files first")
+    if not commit:
+        raise UsageError(
+            f"{base!r} is no branch or commit of this project", "`git branch` lists the branches"
+        )
+    named = (real.maybe("rev-parse", "--symbolic-full-name", each) or "" for each in (base or "HEAD", "HEAD"))
+    target = next((each for each in named if each.startswith("refs/heads/")), None)
+    return commit, target and target.removeprefix("refs/heads/")
+
+
+def _make(task: Task, options: Options) -> Task:
+    paths.private(task.folder)
+    task.store()
+    try:
+        real = worktrees.repository_at(task.project)
+        real(
+            "update-ref", "--create-reflog", "-m", "sbx task new", f"refs/heads/{task.branch}", task.base, ""
+        )
+        worktrees.add(task.project, task.worktree, task.base, task.branch if task.is_synced else None)
+        wanted = replace(options, agent=task.agent, workspace="sync" if task.is_synced else "clone")
+        made = lifecycle.create(
+            task.sandbox, wanted, project=Path(task.worktree), task=TaskRef(task.name, task.project)
+        )
+    except BaseException as error:
+        if isinstance(error, CannotSyncError):
+            error.hint = "pass --clone, for a task that works in a private clone"
+        if task.sandbox in listing.names():  # its set-up failed, and the user may want to look into that
+            events.notice(f"Repeat `sbx task new {task.name}` to try again, or `sbx task rm {task.name}`.")
+        else:
+            removal.discard_unfinished(task)
+        raise
+    task.sandbox_id = made.id
+    task.store()
+    return task

@@ -1,0 +1,90 @@
+"""Removing a task. Its work stays on its branch, and its record goes last, so that this can be repeated."""
+
+import contextlib
+import filecmp
+import os
+import shutil
+from collections.abc import Iterator
+
+from sbx.base.errors import NotFoundError, SbxError, UnsavedWorkError
+from sbx.base.text import some
+from sbx.lifecycle import listing
+from sbx.lifecycle import operations as lifecycle
+from sbx.sandbox import remotes, store
+from sbx.tasks import work, worktrees
+from sbx.tasks.record import Task
+from sbx.workspace import git, scan
+from sbx.workspace.clone import pull
+from sbx.workspace.work import Work
+
+
+def discard_unfinished(task: Task) -> None:
+    """Its sandbox's id was never stored, so another sandbox may have taken that name since."""
+    with remotes.using(task.host), contextlib.suppress(NotFoundError):
+        own = store.lookup(task.sandbox) if task.host == remotes.LOCAL else listing.info(task.sandbox)
+        if own and own.project in ("", task.worktree):
+            lifecycle.remove(own.id, force=True)
+    worktrees.remove(task.project, task.worktree)
+    _delete_branch(task, task.base)
+    _forget(task)
+
+
+def remove(task: Task, force: bool) -> str | None:
+    """Returns the branch that is kept, if any. Hold the task's lock."""
+    if not task.sandbox_id:
+        discard_unfinished(task)
+        return None
+    has_files = task.is_synced and os.path.lexists(f"{task.worktree}/.git")
+    with contextlib.suppress(SbxError if force else NotFoundError):
+        work.bring(task)
+    if has_files and not force and (own := list(_only_in_worktree(task))):
+        raise UnsavedWorkError(
+            f"{task.worktree} has {some(own)}, which its branch cannot hold", "move that out, or pass --force"
+        )
+    with remotes.using(task.host), contextlib.suppress(NotFoundError):
+        lifecycle.remove(task.sandbox_id, force=force)
+    if has_files:
+        with work.opened(task) as done:
+            _keep_on_branch(task, done)
+    worktrees.remove(task.project, task.worktree)
+    real = git.Git(git.git_dir_of(task.project) or "/dev/null")
+    tip = real.resolve(f"refs/heads/{task.branch}")
+    if tip and (tip == task.base or real.is_ancestor(tip, f"refs/heads/{task.target}")):
+        _delete_branch(task, tip)
+    _forget(task)
+    return task.branch if real.resolve(f"refs/heads/{task.branch}") else None
+
+
+def _only_in_worktree(task: Task) -> Iterator[str]:
+    """No ignored file comes from the guest, so those are the user's, or copies of the project's."""
+    ignored = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard")
+    for path in git.split(worktrees.repository_at(task.worktree)(*ignored)):
+        pair = f"{task.worktree}/{path}", f"{task.project}/{path}"
+        is_copy = all(map(os.path.isfile, pair)) and filecmp.cmp(*pair, shallow=False)
+        if not (is_copy or scan.DEPENDENCIES.intersection(path.split("/"))):
+            yield path
+    yield from work.left_out(task)
+
+
+def _keep_on_branch(task: Task, done: Work) -> None:
+    """With the uncommitted files as one more commit. The worktree may have left the task's branch."""
+    tip, ref = work.as_commit(task, done), f"refs/heads/{task.branch}"
+    old = done.source.refs.get(ref)
+    if old and not done.scratch.is_ancestor(old, tip):
+        ref, old = f"{ref}+{tip[:10]}", None
+    if not any(
+        done.scratch.is_ancestor(tip, each) for each in filter(None, [done.source.refs.get(ref), task.base])
+    ):
+        pull.add_branch(done.source, ref, tip, "sbx task rm", old or "")
+
+
+def _delete_branch(task: Task, expected: str) -> None:
+    """Unless it has moved, or the user has it checked out."""
+    real, ref = git.Git(git.git_dir_of(task.project) or "/dev/null"), f"refs/heads/{task.branch}"
+    if f"branch {ref}" not in (real.maybe("worktree", "list", "--porcelain") or "").split("\n"):
+        real.attempt("update-ref", "-d", ref, expected)
+
+
+def _forget(task: Task) -> None:
+    (task.folder / "task.json").unlink(missing_ok=True)
+    shutil.rmtree(task.folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""One task, tried by several agents at once."""
