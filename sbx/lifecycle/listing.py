@@ -9,6 +9,7 @@ from sbx.base import events, files
 from sbx.base.errors import SbxError
 from sbx.base.values import Mode
 from sbx.images import store as images
+from sbx.programs.activity import Activity, current
 from sbx.project import applied
 from sbx.sandbox import remotes, store
 from sbx.sandbox.record import SandboxRecord
@@ -103,6 +104,12 @@ def list_all() -> list[SandboxInfo]:
 @forwarded("listing.info")
 def info(name: str | None) -> SandboxInfo:
     return info_of(store.require(name))
+
+
+@forwarded("listing.activity")
+def activity(name: str | None) -> Activity:
+    """Whether its agent is working, waiting for the user, done or failed."""
+    return current(store.require(name))
 
 
 @forwarded("listing.inspect", via="inspect_sandbox")
