@@ -257,6 +257,16 @@ class Profile(Section, kw_only=True):
     terminal_args: list[str] = []
     # Added after `command` to have it do one task without a terminal. "{task}" stands for the task.
     task_args: list[str] = []
+    # Added last, to begin with the prompt "{task}" and then wait for more.
+    prompt_args: list[str] = []
+    # Added before those, to continue the last conversation.
+    continue_args: list[str] = []
+    # A pattern below the home folder, for files that show that there is one. "{folder}" matches the
+    # workspace's path, whatever stands for its punctuation. Without a pattern, `continue_args` always apply.
+    conversations: str | None = None
+    # Whether it turns on bracketed paste when it is ready for a prompt. With no `prompt_args`, the first
+    # prompt is then pasted too.
+    pastes: bool = False
     install: Install | None = None
     env: dict[str, str] = {}
     files: Seeds = {}
@@ -286,6 +296,13 @@ class Profile(Section, kw_only=True):
         _check_variables(self.env | {each.replace("*", "_"): "" for each in self.from_host})
         _check_paths("files", *self.files, settings=True)
         _check_paths("instructions", *self.instructions)
+        _check_paths("conversations", *filter(None, [self.conversations]))
+        has_prompt = not self.prompt_args or any("{task}" in each for each in self.prompt_args)
+        require(has_prompt, "prompt_args", "the prompt has no place in them", 'write ["--", "{task}"]')
+
+    @property
+    def converses(self) -> bool:
+        return bool(self.prompt_args or self.pastes)
 
     @property
     def home_files(self) -> list[str]:

@@ -29,6 +29,9 @@ _KEPT_ENDED = 20
 _CLEAN_UP_TIMEOUT = 20
 # Of a command line, in characters. The list of all programs has to fit in one packet.
 _MAX_LISTED = 64 << 10
+_TIOCGPTPEER = 0x5441
+# Seconds without output after which a program counts as having drawn its screen, and the longest wait.
+_QUIET, _MAX_DRAWING = 1.0, 5
 
 
 class Replay:
@@ -61,6 +64,11 @@ class Replay:
     def contents(self) -> bytes:
         modes = [*self._keyboard[False], *self._modes.values()]
         return b"".join(modes + (self._keyboard[True] if b"screen" in self._modes else [])) + self._output
+
+    @property
+    def wants_bracketed_paste(self) -> bool:
+        modes = _MODE_SET.findall(self.contents())
+        return [each[1] for each in modes if b"2004" in each[0].split(b";")][-1:] == [b"h"]
 
     def _remember(self, match: re.Match[bytes]) -> None:
         if match[1]:
@@ -111,6 +119,7 @@ class Program:
         self.scrollback = Replay()
         self._moved = 0
         self._sending = 0
+        self._writing = asyncio.Lock()
         self._input: int | None
         if size is not None:
             terminal, other_end, path = spawn.open_terminal(launch)
@@ -229,13 +238,10 @@ class Program:
         taken = 0
         while data := await pending.get():
             taken += len(data)
-            while data and self._input is not None:
-                try:
-                    data = data[os.write(self._input, data) :]
-                except BlockingIOError:
-                    await _ready(self._input, writing=True)
-                except OSError:
-                    return  # the program closed its input; the client's window stays shut
+            try:
+                await self._write(data)
+            except OSError:
+                return  # the program closed its input; the client's window stays shut
             if taken >= packets.INPUT_WINDOW // 4:
                 with contextlib.suppress(ConnectionError):
                     await client.write(packets.encode(packets.TAKEN, struct.pack("!I", taken)))
@@ -245,6 +251,37 @@ class Program:
         elif self._input is not None:
             with contextlib.suppress(OSError):
                 os.write(self._input, b"\x04")
+
+    async def _write(self, data: bytes) -> None:
+        async with self._writing:
+            while data and self._input is not None:
+                try:
+                    data = data[os.write(self._input, data) :]
+                except BlockingIOError:
+                    await _ready(self._input, writing=True)
+
+    async def await_drawn(self) -> None:
+        seen, deadline = -1, time.monotonic() + _MAX_DRAWING
+        while seen != self.scrollback.total and time.monotonic() < deadline:
+            seen = self.scrollback.total
+            await asyncio.sleep(_QUIET)
+
+    def _has_unread_input(self) -> bool:
+        if self._input is None:
+            return False
+        with open(fcntl.ioctl(self._input, _TIOCGPTPEER, os.O_NOCTTY | os.O_CLOEXEC), "rb", 0) as theirs:
+            return any(fcntl.ioctl(theirs, termios.FIONREAD, bytes(4)))
+
+    async def paste(self, text: str) -> None:
+        """Agents take an Enter that follows closely on a paste for a part of it."""
+        is_bracketed = self.scrollback.wants_bracketed_paste
+        await self._write((f"\x1b[200~{text}\x1b[201~" if is_bracketed else " ".join(text.split())).encode())
+        while self._has_unread_input() and not self.outcome:
+            await asyncio.sleep(0.1)
+        await self.await_drawn()
+        if self.outcome:
+            raise LookupError("the agent ended before it got the prompt")
+        await self._write(b"\r")
 
     def close_input(self) -> None:
         if self._input is not None:
@@ -340,6 +377,23 @@ def _find(ident: str) -> Program:
 @operation("keep")
 async def keep(id: str) -> None:
     _find(id).persistent = True
+
+
+@operation("await-input")
+async def await_input(id: str, seconds: float) -> bool:
+    """Whether it has turned on bracketed paste within that time."""
+    session, deadline = _find(id), time.monotonic() + seconds
+    while time.monotonic() < deadline and not session.outcome:
+        if session.scrollback.wants_bracketed_paste:
+            await session.await_drawn()
+            return not session.outcome
+        await asyncio.sleep(0.5)
+    return False
+
+
+@operation("paste")
+async def paste(id: str, text: str) -> None:
+    await _find(id).paste(text)
 
 
 async def _redraw(session: Program, rows: int, columns: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from sbx.base import files
 from sbx.base.errors import SbxError, UsageError
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
@@ -16,6 +17,8 @@ from sbx.sandbox.sessions import (
     SessionInfo,
     attach_program,
     exec_program,
+    list_programs,
+    paste_prompt,
     read_output,
     signal_program,
 )
@@ -67,20 +70,44 @@ def start_detached(name: str | None, command: Command, size: Size) -> str:
     return exec_program(sandbox, _spec(sandbox, command, size, detach=True))
 
 
+@forwarded("programs.prompt", via="waking")
 def prompt(name: str | None, agent: str, text: str | None, arguments: Sequence[str] = ()) -> str:
-    """Start the agent on a terminal of its own, with this prompt. Returns the program's id."""
-    from sbx.agents import profile
+    """Send the agent a prompt, which begins a turn. Returns the program's id.
 
-    own = [text if each == "{task}" else each for each in profile.load(agent).task_args] if text else []
-    command = agent_command(name, agent, [*arguments, *own], terminal=True)
-    command.env["TERM"], command.is_run = "xterm-256color", True
-    return start_detached(name, command, (24, 80))
+    If it is not running, it is started on a terminal of its own, and continues its last conversation.
+    It then gets the `arguments`, or else those that it was last given here.
+    """
+    from sbx.agents import conversation, model_access, profile
+
+    sandbox, found = store.require(name), profile.load(agent)
+    text = None if text is None else conversation.as_prompt(found, text)
+    with files.locked(sandbox.folder / "prompt.lock"):
+        running = [each for each in list_programs(sandbox) if each.label == agent and not each.exit]
+        model_access.offer_environment(sandbox)
+        if listening := [each for each in running if conversation.is_listening(found, each)]:
+            ident, must_paste = listening[-1].id, True
+        elif running and text is None and running[-1].terminal:
+            return running[-1].id
+        elif running:
+            raise SbxError(
+                f'{agent} is running a single task in "{sandbox.name}", and takes no prompt',
+                f"wait for it, or end it: sbx kill -n {sandbox.name} {running[-1].id}",
+            )
+        else:
+            continues = conversation.has_conversation(sandbox, found)
+            own, must_paste = conversation.start_args(agent, found, text, continues)
+            given = conversation.remembered(sandbox, agent, arguments)
+            command = agent_command(sandbox.id, agent, [*given, *own], terminal=True)
+            command.env["TERM"], command.is_run = "xterm-256color", True
+            ident = start_detached(sandbox.id, command, (24, 80))
+    if must_paste and text:
+        paste_prompt(sandbox, ident, text, found.pastes)
+    return ident
 
 
 def running_agent(name: str | None, agent: str) -> SessionInfo:
-    """Its latest run. It is started if none is under way."""
-    running = [each for each in list_all(name) if each.label == agent and not each.exit]
-    return running[-1] if running else choose(name, prompt(name, agent, None))
+    """Its latest run. If none is under way, it is started, and continues its last conversation."""
+    return choose(name, prompt(name, agent, None))
 
 
 @on_stub

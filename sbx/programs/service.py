@@ -28,6 +28,8 @@ _FROM_GUEST = (packets.STDOUT, packets.STDERR, packets.REPLAY, packets.TAKEN)
 _MAX_TRACKED = 256
 # How long the guest has to end a program whose time is up, before the host ends the whole machine.
 _KILL_TIMEOUT = 30
+# How long an agent has to become ready for a prompt, and then to read it.
+_READY = 300
 
 _PASTE_START, _PASTE_END = b"\x1b[200~", b"\x1b[201~"
 # Enter, also as the keyboard protocol of some terminals sends it; other sequences; any other byte.
@@ -85,6 +87,7 @@ class SessionService(Service):
         self._streams: dict[str, Stream] = {}
         self._callers: set[ControlCaller] = set()
         self._deadlines = Deadlines()
+        self._pasting = asyncio.Lock()
 
     def busy(self) -> bool:
         return bool(self._running)
@@ -186,6 +189,24 @@ class SessionService(Service):
     async def output(self, ident: str, start: int, wait: bool) -> OutputPiece:
         with _needing_current_guest():
             return await self.context.guest.ask(OutputPiece, "output", id=ident, start=start, wait=wait)
+
+    @answers(sessions.paste_prompt)
+    async def paste(self, ident: str, text: str, wait: bool) -> None:
+        guest = self.context.guest
+        async with self._pasting:
+            with _needing_current_guest():
+                is_ready = await guest.ask(
+                    bool, "await-input", timeout=_READY + 60, id=ident, seconds=_READY if wait else 0
+                )
+            if ident not in self._agents or (wait and not is_ready):
+                raise SbxError(
+                    "the agent did not become ready for the prompt, which was not sent",
+                    f"see what it says: sbx attach -n {self.context.sandbox.name} {ident}",
+                )
+            agent, prompts = self._agents[ident]
+            prompts.count += 1
+            await self.context.begin_turn(agent, "prompt", ident, prompts.count)
+            await guest.call("paste", timeout=_READY, id=ident, text=text)
 
     @answers(sessions.keep_program)
     async def keep(self, ident: str) -> None:

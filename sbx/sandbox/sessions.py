@@ -98,6 +98,14 @@ def read_output(sandbox: SandboxRecord, ident: str, start: int, wait: bool) -> O
     """What the guest has kept after the first `start` bytes. It may `wait` a few seconds for more."""
 
 
+@on_supervisor("paste")
+def paste_prompt(sandbox: SandboxRecord, ident: str, text: str, wait: bool) -> None:
+    """Paste text that has no control character into an agent's terminal, and press Enter.
+
+    With `wait`, that is done only once the agent has turned on bracketed paste.
+    """
+
+
 @on_supervisor("keep", timeout=30)
 def keep_program(sandbox: SandboxRecord, ident: str) -> None:
     """Let a program run on without its client on another machine, whose connection is lost."""
