@@ -29,9 +29,10 @@ _tasks: set[asyncio.Task[None]] = set()
 class Stream:
     """One two-way byte stream, with one reader at a time. A broken one raises ConnectionResetError."""
 
-    def __init__(self, mux: "Mux", number: int) -> None:
+    def __init__(self, mux: "Mux", number: int, quiet: bool = False) -> None:
         self._mux = mux
         self.number = number
+        self.quiet = quiet  # left out of the channel's `traffic`, which tells whether a sandbox is idle
         self._received = bytearray()
         self._window = WINDOW
         self._allowed = WINDOW  # what the peer may still send
@@ -182,22 +183,22 @@ class Mux:
     def congested(self) -> bool:
         return self._backlog > MAX_STREAMS
 
-    def open(self, header: dict[str, Any]) -> Stream:
+    def open(self, header: dict[str, Any], quiet: bool = False) -> Stream:
         if self.closed:
             raise ConnectionResetError("the channel is closed")
         number, self._next = self._next, self._next + 2
-        stream = self._streams[number] = Stream(self, number)
+        stream = self._streams[number] = Stream(self, number, quiet)
         self.send(frames.OPEN, number, frames.dump(header))
         return stream
 
     def feed(self, data: bytes | memoryview) -> None:
         """Raises ProtocolError, after which the channel must be closed."""
-        self.traffic += len(data)
         for kind, number, payload in self._decoder.feed(data):
             if kind == frames.OPEN:
                 self._opened(number, payload)
             elif stream := self._streams.get(number):
                 stream._handle(kind, payload)
+            self._count(number, payload)
             if self._backlog > _MAX_BACKLOG:
                 raise ProtocolError("the peer sends but does not read")
 
@@ -215,8 +216,12 @@ class Mux:
     def send(self, kind: int, number: int, payload: bytes = b"") -> None:
         if not self.closed:
             self._backlog += self._paused
-            self.traffic += len(payload)
+            self._count(number, payload)
             self._write(frames.encode(kind, number, payload))
+
+    def _count(self, number: int, payload: bytes) -> None:
+        if (stream := self._streams.get(number)) and not stream.quiet:
+            self.traffic += len(payload)
 
     async def turn(self) -> None:
         """Wait in line until the transport has room."""

@@ -4,16 +4,19 @@ import os
 import shutil
 import signal
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sbx import api
 from sbx.base.errors import SbxError
 from sbx.base.process import clean_path
-from sbx.base.values import Flag
+from sbx.base.values import LOOPBACK, Flag, Port
 from sbx.cli import flags, output
 from sbx.cli.flags import Json, Name, Word, add_group
+
+if TYPE_CHECKING:
+    from sbx.ports.pages import Page
 
 app = typer.Typer()
 group = add_group(app, "port", "Reach servers in the sandbox from the host.", "sbx port publish 8080:3000")
@@ -52,13 +55,21 @@ def unpublish(
 
 @group.command("ls", epilog="Example: sbx port ls --json")
 def list_ports(name: Name = None, as_json: Json = False) -> None:
-    """List the published ports."""
-    states = api.ports.list_all(name)
+    """List the published ports, and a task's pages."""
+    states, pages = api.ports.list_all(name), api.ports.pages(name)
     if as_json:
-        output.as_json([output.fields(port) | {"state": state} for port, state in states.items()])
+        found = [output.fields(port) | {"state": state} for port, state in states.items()]
+        output.as_json([*found, *map(_described, pages)])
     else:
         rows = [(port.endpoint, port.guest_port, state) for port, state in states.items()]
+        rows += [(page.url, page.port, "page") for page in pages]
         output.table(("HOST", "GUEST", "STATE"), rows)
+
+
+def _described(page: "Page") -> dict[str, object]:
+    """With a published port's fields too, since they are in one list."""
+    port = Port(LOOPBACK, int(page.url.rpartition(":")[2]), page.port)
+    return output.fields(port) | {"state": "page", "url": page.url}
 
 
 @app.command(cls=flags.WithTail, epilog="Example: sbx ssh shop -- -L 8080:localhost:3000")

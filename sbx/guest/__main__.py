@@ -4,7 +4,7 @@ import logging
 from sbx.channel.mux import in_background
 
 # Importing a module registers its operations.
-from sbx.guest import files, machine, network, sessions, workspace  # noqa: F401
+from sbx.guest import files, machine, network, servers, sessions, workspace  # noqa: F401
 from sbx.guest.link import HostChannel
 
 

@@ -96,7 +96,7 @@ def _inode(source: int, address: bytes, port: int) -> str | None:
     return None
 
 
-def _owner(inode: str) -> str | None:
+def owner_of(inode: str) -> str | None:
     for pid in sorted(filter(str.isdigit, os.listdir("/proc")), key=int, reverse=True):
         with contextlib.suppress(OSError):
             for handle in os.scandir(f"/proc/{pid}/fd"):
@@ -121,7 +121,7 @@ def programs_of(number: int, among: list[str]) -> list[str] | None:
     None if the connection has no owner here, as when it comes from a container.
     """
     ends = connection_ends.get(number)
-    if not (ends and (inode := _inode(*ends)) and (pid := _owner(inode))):
+    if not (ends and (inode := _inode(*ends)) and (pid := owner_of(inode))):
         return None
     running = set(_with_parents(pid))
     return [each for each in among if os.path.realpath(each) in running]

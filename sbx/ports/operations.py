@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from sbx.base.errors import NotFoundError, NotRunningError, SbxError
 from sbx.base.values import Port, parse_port
 from sbx.ports import step as ports_step
+from sbx.ports.pages import Page, pages_of
 from sbx.ports.record import port_problems, published
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.routing import forwarded, on_stub
+from sbx.sandbox.routing import forwarded, on_client, on_stub
 
 
 @on_stub
@@ -61,6 +62,12 @@ def _named(text: str, present: list[Port]) -> list[Port]:
     if not found:
         raise NotFoundError(f"{text} is not published", "`sbx port ls` lists the ports that are")
     return found
+
+
+@on_client("on_known_stub")
+def pages(name: str | None) -> list[Page]:
+    """The web servers that were found in a task's sandbox, with their addresses. It is never woken."""
+    return pages_of(store.require_reserved(name))
 
 
 @on_stub

@@ -4,12 +4,15 @@ import contextlib
 import socket
 from typing import Any
 
+import msgspec
+
 from sbx.audit.log import note
 from sbx.base import events, files, paths
 from sbx.base.errors import SbxError
 from sbx.base.values import Port, parse_port
+from sbx.ports.pages import Pages, pages_of
 from sbx.ports.record import Published, bind_port, published
-from sbx.sandbox import client, store
+from sbx.sandbox import client, remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
 
@@ -32,16 +35,21 @@ class PortStep(Step):
 
     def withdraw(self, sandbox: SandboxRecord) -> None:
         Published.file(sandbox).unlink(missing_ok=True)
+        Pages.file(sandbox).unlink(missing_ok=True)  # another sandbox may have its name by now
 
     def removed(self, sandbox: SandboxRecord) -> None:
         _list_for_ssh(sandbox, present=False)
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
-        return {"ports": [str(port) for port in published(sandbox)]}
+        return {"ports": [str(port) for port in published(sandbox)], "pages": msgspec.to_builtins(pages_of(sandbox))}
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
         ports = ", ".join(f"{port.guest_port} at {port.endpoint}" for port in published(sandbox))
-        return [f"Publishes port {ports}."] if ports else []
+        lines = [f"Publishes port {ports}."] if ports else []
+        if (site := Pages.of(sandbox).site) and not remotes.client_folder(sandbox.project):
+            lines.append(f"Each of its web servers is at {site.url()}, where PORT is that server's port.")
+            lines += [f"Serves {page.url}" for page in pages_of(sandbox)]
+        return lines
 
 
 def _list_for_ssh(sandbox: SandboxRecord, *, present: bool) -> None:

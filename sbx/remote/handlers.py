@@ -69,6 +69,13 @@ def on_stub(call: Call) -> Any:
             stubs.send_records(call.server(), stub)
 
 
+@handler("on_known_stub")
+def on_known_stub(call: Call) -> Any:
+    """It only reads the stub, so the other machine is not asked if the stub can be found without it."""
+    known = [each for each in stubs.on_host(call.host.address) if call.target == stubs.remote_id(each)]
+    return call.changed(name=(known[0] if known else _stub(call)).id).here()
+
+
 @handler("on_own_stub")
 def on_own_stub(call: Call) -> Any:
     stubs.require_own(_stub(call))

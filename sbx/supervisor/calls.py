@@ -1,6 +1,6 @@
 """The supervisor's control server. It brings the machine into the state that each call needs.
 
-It lives for as long as there is a machine or a caller.
+It lives for as long as there is a machine, a caller, or a page that would wake the machine.
 """
 
 import asyncio
@@ -29,6 +29,7 @@ from sbx.secrets.service import SecretService, SigningService
 from sbx.supervisor.history import History
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.monitor import Monitor
+from sbx.supervisor.pages import PageService
 from sbx.supervisor.vm import Vm
 from sbx.vm import calls
 from sbx.vm.service import Context, Service
@@ -160,6 +161,8 @@ class Supervisor(ControlServer):
         sessions = SessionService(context)
         sessions.on_timeout_ignored = self._monitor.stop
         context.services = [*(kind(context) for kind in SERVICES), sessions, self._monitor]
+        self._pages = PageService(self.lifecycle, self._monitor)
+        context.services.append(self._pages)
         # After the monitor, which must be watching the host's disk while the project is copied.
         context.services.append(SyncService(context))
         sessions.container_entry = context.service(ContainerService).entry
@@ -167,10 +170,13 @@ class Supervisor(ControlServer):
         super().__init__(context.sandbox, self._history, logins, *context.services)
         # `client.warm_up` starts a supervisor before its first request.
         self._expecting = True
+        # A newer sbx has made a call that this one lacks, and tells its user that suspending ends it.
+        self._outdated = False
         self._shutdown: asyncio.Task[None] | None = None
 
     async def serve(self, listener: socket.socket) -> None:
         asyncio.get_running_loop().call_later(_FIRST_REQUEST_TIMEOUT, self._stop_expecting)
+        await self._pages.listen(only_again=True)
         await super().serve(listener)
 
     def shut_down(self) -> None:
@@ -188,7 +194,9 @@ class Supervisor(ControlServer):
         self._close_if_unneeded()
 
     def _close_if_unneeded(self) -> None:
-        if not (self.lifecycle.running or self.lifecycle.changing or self.callers or self._expecting):
+        if self.lifecycle.running or self.lifecycle.changing or self.callers or self._expecting:
+            return
+        if self._outdated or not self._pages.awaits_visit:
             self.close()
 
     caller_left = _close_if_unneeded
@@ -196,6 +204,7 @@ class Supervisor(ControlServer):
     async def answer(self, request: wire.Request, caller: ControlCaller) -> object:
         """Bring the machine into the state that the call is declared to need."""
         self._expecting = self._expecting and request.op == client.apply_changes.name
+        self._outdated = self._outdated or request.op not in self.methods
         method = self.method_for(request, caller)
         starts = client.SUPERVISOR_CALLS[request.op].starts
         if starts == "machine":

@@ -64,13 +64,13 @@ class Guest:
     def __init__(self, mux: Mux) -> None:
         self.mux = mux
 
-    async def open(self, op: str, /, *, timeout: float | None = 120, **args: Any) -> tuple[Any, Stream]:
+    async def open(self, op: str, /, *, timeout: float | None = 120, quiet: bool = False, **args: Any) -> tuple[Any, Stream]:
         """Call an operation that goes on using its stream. The caller closes the stream."""
         request = frames.dump(args)
         if len(request) > packets.MAX_LENGTH:
             raise wire.too_large(op)
         async with expecting_reply(op, timeout):
-            stream = self.mux.open({"op": op})
+            stream = self.mux.open({"op": op}, quiet)
             try:
                 await stream.write(packets.encode(packets.REQUEST, request))
                 kind, payload = await packets.read(stream.read_exactly)
@@ -93,9 +93,9 @@ class Guest:
         async with expecting_reply(op, None):
             return _as(kind, await self.call(op, **args))
 
-    async def dial(self, port: int) -> Stream:
+    async def dial(self, port: int, quiet: bool = False) -> Stream:
         """A TCP connection made from inside the guest."""
-        return (await self.open("dial", host="localhost", port=port))[1]
+        return (await self.open("dial", quiet=quiet, host="localhost", port=port))[1]
 
     async def run(
         self,
