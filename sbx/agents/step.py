@@ -17,6 +17,7 @@ from sbx.base.text import one_line, some
 from sbx.config.settings import load_settings
 from sbx.policy import store
 from sbx.policy.step import describe_reach
+from sbx.ports import pages
 from sbx.sandbox import client, remotes
 from sbx.sandbox import store as sandbox_store
 from sbx.sandbox.record import SandboxRecord
@@ -51,6 +52,13 @@ def _briefing(sandbox: SandboxRecord) -> str:
         "A denied request gets an answer with the reason and an `sbx ...` command. That command works "
         "only on the user's machine: show it to them, and do not look for a way around the denial.",
     ]
+    if pages.wanted_name(sandbox):
+        site = pages.Pages.of(sandbox).site
+        lines.append(
+            f"The user opens a web server that listens here at {site.url() if site else 'an address'}, "
+            f"which ${pages.VARIABLE} holds: replace PORT with the server's port, and give them that. "
+            "Any port will do, also on 127.0.0.1. From here, use http://localhost:PORT."
+        )
     lines += [
         f"${secret.binding.variables[0]} holds a placeholder. Use it as the key: the proxy swaps it in the "
         f"header {' or '.join(secret.binding.headers)} of HTTPS requests to {some(secret.binding.hosts)}, "

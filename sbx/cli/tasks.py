@@ -30,7 +30,7 @@ group = add_group(
 
 TaskName = Annotated[str, Word("TASK", "The task, from `sbx task ls`.")]
 _NOT_FOR_TASKS = ("agent", "git", "publish")
-_HEADINGS = ("TASK", "AGENT", "STATE", "MACHINE", "COMMITS", "LINES", "AGE")
+_HEADINGS = ("TASK", "AGENT", "STATE", "MACHINE", "COMMITS", "LINES", "AGE", "PAGES")
 
 
 @group.command(cls=flags.WithTail, epilog="Example: sbx task new login 'Add a login page'")
@@ -58,7 +58,8 @@ def new(
 
 def _row(task: TaskInfo) -> tuple[object, ...]:
     lines = None if task.added is None else f"+{task.added} -{task.removed}"
-    return task.name, task.agent, task.state, task.machine, task.commits, lines, output.age(task.created)
+    age, pages = output.age(task.created), " ".join(page.url for page in task.pages) or None
+    return task.name, task.agent, task.state, task.machine, task.commits, lines, age, pages
 
 
 def _show(found: list[TaskInfo], as_json: bool) -> None:

@@ -41,7 +41,10 @@ class PortStep(Step):
         _list_for_ssh(sandbox, present=False)
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
-        return {"ports": [str(port) for port in published(sandbox)], "pages": msgspec.to_builtins(pages_of(sandbox))}
+        return {
+            "ports": [str(port) for port in published(sandbox)],
+            "pages": msgspec.to_builtins(pages_of(sandbox)),
+        }
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
         ports = ", ".join(f"{port.guest_port} at {port.endpoint}" for port in published(sandbox))

@@ -77,15 +77,9 @@ class PageService(Service):
 
     @answers(pages.await_servers)
     async def servers(self, known: list[int] | None) -> list[int]:
-        found: list[int] = await self.context.guest.ask(
-            pages.Servers,  # type: ignore[arg-type]
-            "await_servers",
-            timeout=None,
-            quiet=True,
-            known=known,
-            most=pages.MAX_PAGES,
+        return await self.context.guest.ask(
+            pages.Servers, "await_servers", timeout=None, quiet=True, known=known, most=pages.MAX_PAGES
         )
-        return found
 
     @answers(pages.dial_page)
     async def carry(self, port: int, wake: bool, caller: ControlCaller) -> None:

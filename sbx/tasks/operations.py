@@ -17,6 +17,8 @@ from sbx.base.errors import NotFoundError, SbxError, explain
 from sbx.base.text import one_line
 from sbx.config.options import Options
 from sbx.lifecycle import listing
+from sbx.ports import operations as ports
+from sbx.ports.pages import Page
 from sbx.sandbox import remotes
 from sbx.tasks import creation, record, removal, work
 from sbx.tasks.record import Task
@@ -43,6 +45,8 @@ class TaskInfo(msgspec.Struct, kw_only=True):
     state: State = "stopped"
     # Its sandbox's state, or "gone".
     machine: str = "gone"
+    # Its web servers.
+    pages: list[Page] = []
     # The rest is None where it is not known, and `problem` then says why.
     commits: int | None = None
     added: int | None = None
@@ -111,6 +115,7 @@ def _info(task: Task) -> TaskInfo:
     try:
         with remotes.using(task.host), contextlib.suppress(NotFoundError):
             found.machine = listing.info(task.sandbox_id).state
+            found.pages = ports.pages(task.sandbox_id)
         with work.opened(task) as done:
             found.commits = len(done.commits([done.head], [done.since]))
             counts = trees.line_counts(done.scratch, done.baseline, done.files)

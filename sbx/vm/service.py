@@ -64,7 +64,9 @@ class Guest:
     def __init__(self, mux: Mux) -> None:
         self.mux = mux
 
-    async def open(self, op: str, /, *, timeout: float | None = 120, quiet: bool = False, **args: Any) -> tuple[Any, Stream]:
+    async def open(
+        self, op: str, /, *, timeout: float | None = 120, quiet: bool = False, **args: Any
+    ) -> tuple[Any, Stream]:
         """Call an operation that goes on using its stream. The caller closes the stream."""
         request = frames.dump(args)
         if len(request) > packets.MAX_LENGTH:
