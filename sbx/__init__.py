@@ -25,6 +25,7 @@ __all__ = [
     "AsyncFiles",
     "AsyncRunningCommand",
     "AsyncSandbox",
+    "AsyncTask",
     "CannotSyncError",
     "Client",
     "ConfirmationNeededError",
@@ -42,6 +43,7 @@ __all__ = [
     "RunningCommand",
     "Sandbox",
     "SbxError",
+    "Task",
     "Trial",
     "UnreachableError",
     "UnsavedWorkError",
@@ -58,8 +60,8 @@ if sys.platform == "win32":
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sbx.base.events import Event
-    from sbx.sdk.aio import AsyncClient, AsyncFiles, AsyncRunningCommand, AsyncSandbox
-    from sbx.sdk.client import Client, ExecResult, Files, Output, RunningCommand, Sandbox, Trial
+    from sbx.sdk.aio import AsyncClient, AsyncFiles, AsyncRunningCommand, AsyncSandbox, AsyncTask
+    from sbx.sdk.client import Client, ExecResult, Files, Output, RunningCommand, Sandbox, Task, Trial
     from sbx.trials.record import Plan
 else:
 

@@ -20,6 +20,7 @@ from sbx.cli.flags import Json, Many, Name, Word, add_group
 from sbx.cli.programs import show_summary
 from sbx.config.options import OPTION_FLAGS, Options
 from sbx.lifecycle.operations import Ready
+from sbx.sandbox import remotes
 
 app = typer.Typer()
 
@@ -66,11 +67,11 @@ def sign_in_to_sandbox(sandbox: Ready, args: list[str]) -> None:
         output.notice(advice)
 
 
-def _choose(name: str | None, options: Options) -> tuple[str | None, Options]:
+def _choose(name: str | None, options: Options, always_new: bool = False) -> tuple[str | None, Options]:
     """The word may name a sandbox instead of an agent."""
     if options.agent:
         name, options.agent = flags.split([options.agent], name, lambda word: word in api.agents.names())
-    return name, ask_about_project(name, options)
+    return name, ask_about_project(name, options, always_new)
 
 
 def ask_about_project(name: str | None, options: Options, always_new: bool = False) -> Options:
@@ -162,11 +163,16 @@ def run(
     timeout: flags.Timeout = None,
     rm: Annotated[bool, Flag("Use a temporary sandbox, not the project's own.")] = False,
     purge: Annotated[bool, Flag("With --rm, delete it instead of moving it to the trash.")] = False,
+    task: Annotated[str | None, Flag("Work in this task, which is made if it is new.", "TASK")] = None,
     yes: flags.Yes = False,
 ) -> int:
     """Run an agent, or the command after `--`, in this project's sandbox. The first run creates it."""
     args, limit = context.meta["tail"], float(timeout or 0) or None
-    name, options = _choose(name, options)
+    if task is not None and (name or rm):
+        raise UsageError(
+            f"--task contradicts {'--rm' if rm else '--name'}", "a task has a sandbox of its own"
+        )
+    name, options = _choose(name, options, always_new=task is not None and task not in api.tasks.names())
     with_agent = options.agent is not None or not args
     if rm and detach:
         raise UsageError(
@@ -191,6 +197,11 @@ def run(
         may_return = tty and not (sandbox.new or args or limit or options.env)
         return run_attached(sandbox, command, tty, may_return)
 
+    if task is not None:
+        found = api.tasks.ensure(task, options, with_agent=with_agent)
+        with remotes.using(found.host):
+            make = partial(api.lifecycle.ensure, found.sandbox_id, with_agent=with_agent)
+            return run_in(_make(make, options)).status
     if not rm:
         return run_in(_make(partial(api.lifecycle.ensure, name, with_agent=with_agent), options)).status
     with contextlib.ExitStack() as owner:

@@ -100,7 +100,7 @@ def attach(task: TaskName) -> int:
     """Talk to a task's agent. If it has ended, it is started again, and continues its conversation."""
     found = api.tasks.find(task)
     with remotes.using(found.host):
-        program = api.programs.running_agent(found.sandbox_id, str(found.agent))
+        program = api.programs.running_agent(found.sandbox_id, found.named_agent())
         outcome = terminal.attach(found.sandbox_id, program)
         show_summary(found.sandbox_id, outcome, program.started)
     return outcome.status

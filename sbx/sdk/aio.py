@@ -18,6 +18,7 @@ from sbx.sdk.client import (
     Output,
     RunningCommand,
     Sandbox,
+    Task,
 )
 
 P = ParamSpec("P")
@@ -148,11 +149,27 @@ class AsyncSandbox(_Wrapper[Sandbox]):
             return await command.wait(limit)
 
 
+class AsyncTask(_Wrapper[Task]):
+    info = _async(Task.info)
+    wait = _async(Task.wait)
+    prompt = _async(Task.prompt)
+    diff = _async(Task.diff)
+    sandbox = _async_factory(Task.sandbox, AsyncSandbox)
+    remove = _async(Task.remove)
+
+    def __init__(self, sync: Task) -> None:
+        super().__init__(sync)
+        self.name = sync.name
+
+
 class AsyncClient(_Wrapper[Client]):
     """`on_event` is called from other threads. Cancelling `create` removes the sandbox, once it is made."""
 
     create = _async_factory(Client.create, AsyncSandbox, _discard)
     get = _async_factory(Client.get, AsyncSandbox)
+    new_task = _async_factory(Client.new_task, AsyncTask)
+    task = _async_factory(Client.task, AsyncTask)
+    tasks = _async(Client.tasks)
     list = _async(Client.list)
     doctor = _async(Client.doctor)
 

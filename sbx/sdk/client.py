@@ -28,6 +28,7 @@ from sbx.sandbox.sessions import AttachedSession, Input
 if TYPE_CHECKING:
     from sbx.audit.reader import Effect
     from sbx.lifecycle.listing import SandboxInfo
+    from sbx.tasks.operations import TaskInfo
     from sbx.trials.operations import Review
     from sbx.trials.record import ActionInfo, Attempt, Plan, TrialInfo
     from sbx.verify.operations import Report
@@ -157,6 +158,42 @@ class Trial:
         self._call(api.attempts.discard, self.id)
 
 
+class Task:
+    """A branch and a sandbox, with an agent at work. It stays after this program ends, until `remove`."""
+
+    def __init__(self, client: "Client", name: str, project: str) -> None:
+        self._client, self._call = client, client._call
+        self.name, self._project = name, Path(project)
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+    def info(self) -> "TaskInfo":
+        return self._call(api.tasks.info, self.name, self._project)
+
+    def wait(self, timeout: float | None = None) -> "TaskInfo":
+        """Until its agent has finished or needs you. After a timeout its state is still "working"."""
+        return self._call(api.tasks.wait, [self.name], self._project, timeout=timeout)[0]
+
+    def prompt(self, text: str) -> None:
+        self._call(api.tasks.send, self.name, text, self._project)
+
+    def diff(self) -> bytes:
+        def read() -> bytes:
+            with api.tasks.changes(self.name, self._project) as (_, patch):
+                return b"".join(patch)
+
+        return self._call(read)
+
+    def sandbox(self) -> "Sandbox":
+        found = self._call(api.tasks.find, self.name, self._project)
+        return Client(self._client._on_event, host=found.host).get(found.sandbox_id)
+
+    def remove(self, *, force: bool = False) -> str | None:
+        """Returns its branch, if that has work which has not landed."""
+        return self._call(api.tasks.remove, self.name, self._project, force=force)
+
+
 class ExecOptions(TypedDict, total=False):
     stdin: Stdin
     env: Mapping[str, str] | None
@@ -234,6 +271,32 @@ class Client:
         project = _project_folder(workspace)
         wanted = api.lifecycle.options_from(dict(options))
         return Trial(self, self._call(api.attempts.start, plan, wanted, project).id)
+
+    def new_task(
+        self,
+        workspace: str | os.PathLike[str],
+        name: str,
+        prompt: str | None = None,
+        *,
+        base: str | None = None,
+        mode: Mode | None = None,
+        **options: Unpack[OptionArguments],
+    ) -> Task:
+        """As `sbx task new`. Returns once its agent has started."""
+        project, wanted = (
+            _project_folder(workspace),
+            api.lifecycle.options_from({**options, "workspace": mode}),
+        )
+        made = self._call(api.tasks.new, name, prompt, wanted, base=base, project=project)
+        return Task(self, made.name, made.project)
+
+    def task(self, workspace: str | os.PathLike[str], name: str) -> Task:
+        """An existing one."""
+        found = self._call(api.tasks.info, name, _project_folder(workspace))
+        return Task(self, found.name, found.project)
+
+    def tasks(self, workspace: str | os.PathLike[str]) -> "builtins.list[TaskInfo]":
+        return self._call(api.tasks.list_all, _project_folder(workspace))
 
     def trial(self, id: str | None = None) -> Trial:
         """An existing one, by default the latest of the current folder's project."""

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -43,12 +44,12 @@ def usual_agent(project: str) -> str | None:
 def create(
     project: str,
     name: str,
-    prompt: str | None,
     options: Options,
-    base: str | None,
-    arguments: list[str] | None,
+    base: str | None = None,
+    prompt: str | None = None,
+    needs_agent: bool = True,
 ) -> Task:
-    """Hold the task's lock. With no `arguments`, not even an empty list, its agent is not started."""
+    """All but its agent's start. Hold the task's lock."""
     if prompt is not None:
         check_prompt(prompt)
     task = record.lookup(project, name)
@@ -60,22 +61,26 @@ def create(
     if task and not task.sandbox_id:  # no agent has run in it
         removal.discard_unfinished(task)
         task = None
-    task = task or _make(_planned(project, name, prompt, options, base), options)
-    if arguments is not None:
-        assert task.agent
-        with remotes.using(task.host):
-            if not any(each.label == task.agent for each in programs.list_all(task.sandbox_id)):
-                programs.prompt(task.sandbox_id, task.agent, prompt or task.prompt, arguments)
+    if task:
+        return task
+    if not (agent := options.agent or usual_agent(project)) and needs_agent:
+        raise UsageError("no agent is named, and the project has no default agent", "pass --agent claude")
+    options = replace(options, agent=agent)
+    return _make(_planned(project, name, prompt, options, base), options)
+
+
+def start_agent(task: Task, prompt: str | None, arguments: Sequence[str]) -> None:
+    """An interrupted command may have started it already, and the prompt must not be sent twice."""
+    with remotes.using(task.host):
+        if not any(each.label == task.agent for each in programs.list_all(task.sandbox_id)):
+            programs.prompt(task.sandbox_id, task.named_agent(), prompt or task.prompt, arguments)
     task.ready = True
     task.store()
-    return task
 
 
 def _planned(project: str, name: str, prompt: str | None, options: Options, base: str | None) -> Task:
     real, host = worktrees.repository_at(project), remotes.current() or remotes.LOCAL
     commit, target = _start(real, base)
-    if not (agent := options.agent or usual_agent(project)):
-        raise UsageError("no agent is named, and the project has no default agent", "pass --agent claude")
     wanted = options.workspace or defaults_of(project).workspace
     if options.workspace in ("mount", "none") or wanted == "none":
         raise UsageError(f"a task cannot have the workspace {wanted}", "pass --workspace sync, or --clone")
@@ -89,7 +94,7 @@ def _planned(project: str, name: str, prompt: str | None, options: Options, base
         target=target,
         prompt=prompt,
         sandbox=store.name_apart(f"{record.stem_of(project)}-{name}", listing.names()),
-        agent=agent,
+        agent=options.agent,
         is_synced=host == remotes.LOCAL and wanted != "clone",
     )
     for ref in real.line("for-each-ref", "--format=%(refname)", "refs/heads/sbx").split():
@@ -126,7 +131,7 @@ def _make(task: Task, options: Options) -> Task:
             "update-ref", "--create-reflog", "-m", "sbx task new", f"refs/heads/{task.branch}", task.base, ""
         )
         worktrees.add(task.project, task.worktree, task.base, task.branch if task.is_synced else None)
-        wanted = replace(options, agent=task.agent, workspace="sync" if task.is_synced else "clone")
+        wanted = replace(options, workspace="sync" if task.is_synced else "clone")
         made = lifecycle.create(
             task.sandbox, wanted, project=Path(task.worktree), task=TaskRef(task.name, task.project)
         )

@@ -19,6 +19,7 @@ from sbx.config.options import Options
 from sbx.lifecycle import listing
 from sbx.ports import operations as ports
 from sbx.ports.pages import Page
+from sbx.programs import operations as programs
 from sbx.sandbox import remotes
 from sbx.tasks import creation, record, removal, work
 from sbx.tasks.record import Task
@@ -70,7 +71,6 @@ def new(
     *,
     base: str | None = None,
     arguments: Sequence[str] = (),
-    start_agent: bool = True,
     project: Path | None = None,
 ) -> TaskInfo:
     """Make its branch and its machine, and leave its agent at work. One that was interrupted is completed.
@@ -79,8 +79,29 @@ def new(
     """
     top = str(project or record.project_here())
     with record.locked(top, name):
-        task = creation.create(top, name, prompt, options, base, list(arguments) if start_agent else None)
+        task = creation.create(top, name, options, base, prompt)
+        creation.start_agent(task, prompt, arguments)
     return _info(task)
+
+
+def ensure(name: str, options: Options, *, with_agent: bool = True) -> Task:
+    """For a caller who starts the agent. A new task is made, and `options.agent` becomes its agent."""
+    top = record.project_here()
+    with record.locked(top, name):
+        task = record.lookup(top, name)
+        if not (task and task.ready):
+            task = creation.create(top, name, options, needs_agent=with_agent)
+        task.agent, task.ready = options.agent or task.agent, True
+        task.store()
+    return find(name, Path(top))
+
+
+def send(name: str, prompt: str, project: Path | None = None) -> None:
+    """Give its agent another prompt."""
+    creation.check_prompt(prompt)
+    task = find(name, project)
+    with remotes.using(task.host):
+        programs.prompt(task.sandbox_id, task.named_agent(), prompt)
 
 
 def names() -> list[str]:
@@ -88,7 +109,20 @@ def names() -> list[str]:
 
 
 def find(name: str, project: Path | None = None) -> Task:
-    """One that is ready for use."""
+    """One whose sandbox is ready for use."""
+    task = _made(name, project)
+    try:
+        with remotes.using(task.host):
+            listing.info(task.sandbox_id)
+    except NotFoundError:
+        raise NotFoundError(
+            f'the sandbox of the task "{name}" was removed',
+            f"`sbx rm --undo {task.sandbox}` brings it back; `sbx task rm {name}` keeps only its branch",
+        ) from None
+    return task
+
+
+def _made(name: str, project: Path | None) -> Task:
     task = record.require(project, name)
     if not (task.ready and task.sandbox_id):
         raise SbxError(f'the task "{name}" is not ready', f"wait for `sbx task new {name}`, or repeat it")
@@ -147,7 +181,7 @@ def changes(
     name: str, project: Path | None = None, *, stat: bool = False
 ) -> Iterator[tuple[Changes, Iterator[bytes]]]:
     """What it has changed since it left its target, and the lines of the patch. Read them in the block."""
-    work.bring(task := find(name, project))
+    work.bring(task := _made(name, project))
     with work.opened(task) as done:
         commits = [
             f"{each.id[:10]} {one_line(each.subject, 200)}"

@@ -44,6 +44,11 @@ class Task(files.Document, kw_only=True):
     def folder(self) -> Path:
         return folder_of(self.project) / self.name
 
+    def named_agent(self) -> str:
+        if not self.agent:
+            raise UsageError(f'the task "{self.name}" has no agent', f"sbx run claude --task {self.name}")
+        return self.agent
+
     def store(self) -> None:
         self.save(self.folder / "task.json")
 

@@ -34,8 +34,15 @@ def remove(task: Task, force: bool) -> str | None:
     if not task.sandbox_id:
         discard_unfinished(task)
         return None
-    has_files = task.is_synced and os.path.lexists(f"{task.worktree}/.git")
-    with contextlib.suppress(SbxError if force else NotFoundError):
+    has_files = task.is_synced and os.path.lexists(task.worktree)
+    if has_files and not os.path.lexists(f"{git.git_dir_of(task.worktree)}/HEAD"):
+        if not force:
+            raise UnsavedWorkError(
+                f"{task.worktree} is no longer a worktree of the project, so its files cannot be committed",
+                "copy what you need from there, and pass --force",
+            )
+        has_files = False
+    with contextlib.suppress(SbxError) if force else contextlib.nullcontext():
         work.bring(task)
     if has_files and not force and (own := list(_only_in_worktree(task))):
         raise UnsavedWorkError(

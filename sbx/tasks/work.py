@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from sbx.base.errors import SbxError
+from sbx.base.errors import NotFoundError, SbxError
 from sbx.base.text import one_line
 from sbx.sandbox import remotes, store
 from sbx.sandbox.record import SandboxRecord
@@ -25,7 +25,8 @@ class _Owner(msgspec.Struct):
 
 def _as_sandbox(task: Task) -> SandboxRecord:
     """For its worktree alone, so that this works after the sandbox is gone."""
-    return SandboxRecord(id="planned", name=task.sandbox, project=task.worktree)
+    hide = own.hide if (own := store.lookup(task.sandbox_id or "")) else []
+    return SandboxRecord(id="planned", name=task.sandbox, project=task.worktree, hide=hide)
 
 
 def bring(task: Task) -> None:
@@ -33,7 +34,7 @@ def bring(task: Task) -> None:
     if task.is_synced and (sandbox := store.lookup(task.sandbox_id or "")):
         access.flush(sandbox)
     elif task.sandbox_id and not task.is_synced:
-        with remotes.using(task.host):
+        with remotes.using(task.host), contextlib.suppress(NotFoundError):
             operations.pull(task.sandbox_id)
 
 
