@@ -13,11 +13,12 @@ from sbx.agents import profile, records
 from sbx.agents.personal import HostSettings, matches
 from sbx.agents.profile import Access, Login, Profile, filled_rules, is_on
 from sbx.agents.records import Prepared
+from sbx.base import events
 from sbx.base.errors import NoKeyError, SbxError
 from sbx.base.text import one_line
 from sbx.policy.rules import RuleSpec
 from sbx.policy.store import set_rules
-from sbx.sandbox import remotes
+from sbx.sandbox import following, remotes
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Spec
 from sbx.secrets import bindings, grants, logins, store
@@ -72,9 +73,9 @@ def _check_settings(name: str, agent: Profile, host: HostSettings, profile: str 
 def check_provider_arguments(name: str, agent: Profile, host: HostSettings, args: list[str]) -> None:
     """The guest lacks the host's profiles, and the agent would go on without the one that they name."""
     for flag in agent.provider.profile_flags:
-        for word, following in zip(args, [*args[1:], ""], strict=False):
+        for word, after in zip(args, [*args[1:], ""], strict=False):
             joined = word.removeprefix(flag).removeprefix("=") if word.startswith(flag) else ""
-            if re.fullmatch(r"[\w.-]+", profile := following if word == flag else joined):
+            if re.fullmatch(r"[\w.-]+", profile := after if word == flag else joined):
                 _check_settings(name, agent, host, profile)
 
 
@@ -159,16 +160,39 @@ def choose(sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> Pre
         return Prepared()
     choice = _Choice(sandbox, name, agent, spec)
     prepared = choice.login_by_flag() if sandbox.auth == "login" else choice.best()
+    if prepared.key and prepared.key not in spec.secret and grants.is_withheld(sandbox, prepared.key):
+        raise SbxError(
+            f'{name} needs "{prepared.key}", which you revoked for this project and so for its tasks',
+            f"`sbx run {name}` in the project's own folder grants it again",
+        )
     if spec.auth != "login":  # only the flag itself, not the memory of it, overrules the host's settings
         has_project = sandbox.workspace != "none" and not remotes.client_folder(sandbox.project)
         check_provider(name, agent, choice.host, prepared, Path(sandbox.project) if has_project else None)
     return replace(prepared, headers=choice.host.headers()[0])
 
 
+def _in_project(sandbox: SandboxRecord, name: str) -> Prepared:
+    """How that agent reaches its model in the sandbox of a task's project, unless its key was revoked."""
+    if not ((leader := following.leader(sandbox)) and (found := records.prepared(leader).get(name))):
+        return Prepared()
+    if records.signs_in(leader, found):
+        return replace(found, signs_in=True)
+    return found if found.key and grants.placeholder(leader, found.key) else Prepared()
+
+
+def warn_of_other_account(sandbox: SandboxRecord, name: str, prepared: Prepared) -> None:
+    if prepared.key and name not in records.prepared(sandbox) and _in_project(sandbox, name).signs_in:
+        events.notice(
+            f'{name} uses "{prepared.key}" in this task, since the login in the project\'s sandbox cannot be '
+            "copied. With --auth login it signs in by itself."
+        )
+
+
 class _Choice:
     def __init__(self, sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> None:
         self._sandbox, self._name, self._agent, self._spec = sandbox, name, agent, spec
-        self._earlier = records.prepared(sandbox).get(name, Prepared())
+        self._projects = _in_project(sandbox, name)
+        self._earlier = records.prepared(sandbox).get(name, self._projects)
         self.host = host_settings(sandbox, agent)
         self._usual = [key for key, access in agent.keys.items() if not access.switches]
         is_local = not remotes.client_folder(sandbox.project)
@@ -200,7 +224,7 @@ class _Choice:
             if key := _first_available(*filter(is_for_gateway, self._usual)):
                 return self._with_key(key)
         held = [each.secret.name for each in grants.granted(self._sandbox)]
-        kept = self._kept(held)
+        kept = self._kept([*held, *filter(None, [self._projects.key])])
         if kept and not _first_available(kept):
             if self._agent.keys[kept].switches:  # a sandbox keeps its cloud, and never falls back
                 raise store.missing(kept)
@@ -304,6 +328,11 @@ class _Choice:
         message, hint = f"{name} needs an API key, and none is stored", ", or ".join(ways)
         if not login or (self._spec.auth == "key" and not self._spec.takes_login):
             return SbxError(message, hint)
+        if self._sandbox.task and not login.shared:
+            return SbxError(
+                f"{name} has no key, and a login in another sandbox cannot be copied to a task",
+                f"{hint}; or pass --auth login, to sign in within this task. {login.advice}".strip(),
+            )
         if self._spec.takes_login and not login.shared:  # an attempt cannot sign in
             return SbxError(message, f"{hint}. {login.advice}".strip())
         ways.append(f"`sbx login {name}` to use a subscription")

@@ -168,6 +168,7 @@ class AgentStep(Step):
         if prepared.signs_in and not (earlier and sandbox.auth == "login" and not earlier.key):
             logins.pin_guest_login(sandbox, name)  # what lies in the guest now is not the user's
         _drop_earlier_key(change, name, agent, prepared)
+        model_access.warn_of_other_account(sandbox, name, prepared)
         hosts = model_access.authorize(sandbox, name, agent, prepared)
         variable = agent.provider.headers
         if variable and model_access.host_settings(sandbox, agent).headers()[1]:

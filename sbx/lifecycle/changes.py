@@ -19,6 +19,7 @@ from sbx.base.values import Size, checked_name, show_size
 from sbx.config.options import Options
 from sbx.environment import step as environment_step
 from sbx.images import store as images
+from sbx.lifecycle.inheritance import hand_down
 from sbx.lifecycle.machine import check_arch, ensure_image, set_limits
 from sbx.lifecycle.reconcile import builder, finish, update
 from sbx.lifecycle.steps import STEPS
@@ -140,6 +141,8 @@ def _move(sandbox: SandboxRecord, project: str) -> None:
     if (trusted := trust.load(Path(old))) and not trust.load(Path(project)):
         trust.save(Path(project), trusted)
     Store(old).follow(project)
+    if project != old:
+        hand_down(sandbox)
     with store.editing(sandbox) as record:
         record.primary &= not any(
             each.primary and each.project == project and each.id != record.id for each in store.scan()[0]

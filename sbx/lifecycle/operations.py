@@ -138,6 +138,21 @@ def keep(name: str) -> None:
     client.reload(sandbox)
 
 
+@forwarded("lifecycle.cut_off", via="cut_off")
+def cut_off(name: str, *, network: bool = False) -> None:
+    """Take away its secrets, MCP servers, signing key and agents' keys. A task stops inheriting any.
+
+    With `network` it keeps today's rules, but may only read. Without it, everything is denied.
+    """
+    from sbx.lifecycle import inheritance
+
+    with store.changing(store.require(name)) as sandbox:
+        try:
+            inheritance.cut_off(sandbox, network)
+        finally:
+            client.reload(sandbox)
+
+
 @forwarded("lifecycle.remove_if_temporary")
 def remove_if_temporary(sandbox_id: str) -> None:
     from sbx.lifecycle import reconcile

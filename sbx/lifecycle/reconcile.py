@@ -116,6 +116,7 @@ def _create(change: Change) -> None:
 
 
 def _resolve(change: Change) -> None:
+    change.flags = change.spec
     for step in STEPS:
         step.resolve(change)
     if change.spec.default_agent:

@@ -6,6 +6,7 @@ from sbx.agents.step import AgentStep
 from sbx.base import events
 from sbx.environment.setups import WarmStep
 from sbx.environment.step import ContainerStep, HookStep
+from sbx.lifecycle.inheritance import InheritanceStep
 from sbx.lifecycle.machine import MachineStep
 from sbx.mcp.step import McpStep
 from sbx.policy.step import PolicyStep
@@ -53,6 +54,7 @@ STEPS: tuple[Step, ...] = (
     # After those, since it records that they have followed the file.
     ProjectStep(),
     OriginStep(),
+    InheritanceStep(),
     # Last, since what a sandbox may start from depends on all the rest.
     WarmStep(),
 )

@@ -138,6 +138,7 @@ def restore(name: str | None) -> str:
                 record.name = store.free_name(record.name)
             record.primary &= not any(each.primary and each.project == record.project for each in others)
             record.temporary, record.skips_trash, record.include = False, False, []
+            record.is_cut_off |= bool(record.task)
             record.save(entry.folder / "sandbox.json")
             note(record, "lifecycle", event="undo-remove")
             entry.folder.rename(record.folder)

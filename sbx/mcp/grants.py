@@ -13,8 +13,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from urllib.parse import unquote
 
 import msgspec
+from msgspec.structs import replace
 
 from sbx.base.files import SandboxDocument
+from sbx.sandbox import following
 from sbx.sandbox.client import on_supervisor
 from sbx.sandbox.record import SandboxRecord
 
@@ -59,14 +61,37 @@ class McpGrant(msgspec.Struct, kw_only=True):
         return frozenset(method for method, granted in wanted.items() if granted)
 
 
+class Amendment(msgspec.Struct):
+    is_revoked: bool = False
+    revoked_tools: list[str] = []
+    approved: list[str] = []
+
+
 class McpGrants(SandboxDocument, kw_only=True):
     NAME: ClassVar[str] = "mcp.json"
 
     grants: dict[str, McpGrant] = {}
+    # By server, the user's changes to what a task inherits, or a reserved sandbox would get from sbx.toml.
+    amendments: dict[str, Amendment] = {}
+
+
+def inherited_grants(sandbox: SandboxRecord) -> dict[str, McpGrant]:
+    """A check gets none. What the project's sandbox no longer asks about, a task still does."""
+    sources = [] if sandbox.task and sandbox.task.is_check else following.sources(sandbox)
+    found: dict[str, McpGrant] = {}
+    for holder in [*reversed(sources), sandbox] if sources else ():
+        stored = McpGrants.of(holder)
+        for name, own in stored.amendments.items():
+            if (grant := found.pop(name, None)) and not own.is_revoked:
+                revoked = grant.revoked_tools + own.revoked_tools
+                found[name] = replace(grant, approved=own.approved, revoked_tools=revoked)
+        if holder is not sandbox:
+            found |= {name: replace(grant, approved=[]) for name, grant in stored.grants.items()}
+    return found
 
 
 def load_grants(sandbox: SandboxRecord) -> dict[str, McpGrant]:
-    return McpGrants.of(sandbox).grants
+    return inherited_grants(sandbox) | McpGrants.of(sandbox).grants
 
 
 def granted_servers(sandbox: SandboxRecord) -> dict[str, str]:

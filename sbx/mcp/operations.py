@@ -20,12 +20,21 @@ from sbx.base.text import one_line
 from sbx.base.values import Duration
 from sbx.config.settings import load_settings
 from sbx.mcp import grants, importing, launch, reach, servers
-from sbx.mcp.grants import ArgumentRule, McpGrant, McpGrants, load_grants, matching, tool_status
+from sbx.mcp.grants import (
+    Amendment,
+    ArgumentRule,
+    McpGrant,
+    McpGrants,
+    inherited_grants,
+    load_grants,
+    matching,
+    tool_status,
+)
 from sbx.mcp.servers import Folder, OAuthClient, ServerConfig, Servers, require_server, servers_path
-from sbx.mcp.step import offer_of, save_grant
+from sbx.mcp.step import drop_grant, offer_of, save_grant
 from sbx.policy import store as policy_store
 from sbx.sandbox import client as control
-from sbx.sandbox import store
+from sbx.sandbox import following, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, on_client
 from sbx.sandbox.sessions import run_in_guest
@@ -135,23 +144,30 @@ def _check_names(grant: McpGrant, offered: list[str], server: str, rules: Sequen
 @on_client("on_own_stub")
 def revoke(name: str | None, server: str, tools: Sequence[str] = ()) -> None:
     """End the grant, or only that of some tools. It holds for the next call, also on an open connection."""
-    sandbox = store.require_reserved(name)
-    if (present := load_grants(sandbox).get(server)) is None:
+    sandbox = following.for_revoking(name)
+    holders = (sandbox, *map(following.stand_in, following.followers(sandbox)))
+    if (present := next(filter(None, (load_grants(each).get(server) for each in holders)), None)) is None:
         raise NotFoundError(
             f'"{server}" is not granted to sandbox "{sandbox.name}"', "`sbx mcp ls` shows grants"
         )
     for glob in tools:
         if not any(matching(each, [glob]) for each in present.pins):
             raise NotFoundError(f"no granted tool matches {glob}", f"`sbx mcp tools {server}` lists them")
+    if server in inherited_grants(sandbox) or (sandbox.primary and not sandbox.created):
+        with McpGrants.editing(sandbox) as stored:
+            own = stored.amendments.setdefault(server, Amendment())
+            own.is_revoked, own.revoked_tools = not tools, [*own.revoked_tools, *tools]
     _revoke(sandbox, server, present, list(tools))
 
 
 def _revoke(sandbox: SandboxRecord, server: str, present: McpGrant, tools: list[str]) -> None:
-    with McpGrants.editing(sandbox) as stored:
-        if tools and server in stored.grants:
-            stored.grants[server].revoked_tools += tools
-        else:
-            stored.grants.pop(server, None)
+    for holder in (*map(following.stand_in, [sandbox, *following.followers(sandbox)]), sandbox):
+        if not tools:
+            drop_grant(holder, server)
+        elif server in McpGrants.of(holder).grants:
+            with McpGrants.editing(holder) as stored:
+                if server in stored.grants:
+                    stored.grants[server].revoked_tools += tools
     # In this order: a trail that cannot be written must not keep a grant alive.
     try:
         control.reload(sandbox)

@@ -24,7 +24,7 @@ from sbx.base.errors import SbxError, disk_full
 from sbx.base.namespaces import helper
 from sbx.channel.mux import Stream
 from sbx.mcp import reach
-from sbx.mcp.grants import HOST, McpGrant, McpGrants, load_grants
+from sbx.mcp.grants import HOST, Amendment, McpGrant, McpGrants, load_grants
 from sbx.mcp.launch import Launch, launch_inputs, prepare_launch, surroundings
 from sbx.mcp.reach import jail_of
 from sbx.mcp.servers import ServerConfig, Servers, load_servers, servers_path, upgrade_notice
@@ -338,9 +338,10 @@ class McpService(Service):
 
     def approve_always(self, server: str, tool: str) -> None:
         with McpGrants.editing(self.context.sandbox) as stored:
-            if server not in stored.grants:
+            if server not in load_grants(self.context.sandbox):
                 raise SbxError(f'MCP server "{server}" is no longer granted', f"sbx mcp grant {server}")
-            stored.grants[server].approved.append(tool)
+            own = stored.grants.get(server) or stored.amendments.setdefault(server, Amendment())
+            own.approved.append(tool)
         self.record("grant", of="mcp", event="approved", server=server, tools=[tool])
         if server in self._granted:
             self._granted[server][1].approved.append(tool)

@@ -11,7 +11,7 @@ from sbx.base.errors import SbxError, UsageError
 from sbx.config.options import Options
 from sbx.config.settings import load_settings
 from sbx.mcp.grants import McpGrant, McpGrants, Offer, load_grants, pin
-from sbx.sandbox import client, store
+from sbx.sandbox import client, following, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
 
@@ -42,8 +42,29 @@ def save_grant(sandbox: SandboxRecord, name: str, grant: McpGrant) -> None:
     """The caller reloads the sandbox."""
     said = {key: value for key, value in terms(grant).items() if value}
     note(sandbox, "grant", of="mcp", event="granted", server=name, **said)
+    reset_in_tasks(sandbox, name)
     with McpGrants.editing(sandbox) as stored:
         stored.grants[name] = grant
+
+
+def drop_grant(holder: SandboxRecord, name: str) -> bool:
+    """Returns whether it had one of its own."""
+    if name not in McpGrants.of(holder).grants:
+        return False
+    reset_in_tasks(holder, name)
+    with McpGrants.editing(holder) as stored:
+        stored.grants.pop(name, None)
+    return True
+
+
+def reset_in_tasks(sandbox: SandboxRecord, name: str) -> None:
+    """Before the project's grant changes. Its tasks' approvals and stand-ins went by the earlier one."""
+    for task in following.followers(sandbox):
+        with contextlib.suppress(SbxError):  # while its grants cannot be read, it has none
+            drop_grant(following.stand_in(task), name)
+            if name in McpGrants.of(task).amendments:
+                with McpGrants.editing(task) as stored:
+                    stored.amendments[name].approved = []
 
 
 def _requested(options: Options) -> dict[str, list[str]]:
@@ -58,12 +79,34 @@ def _requested(options: Options) -> dict[str, list[str]]:
     return wanted
 
 
+def grant_requested(options: Options, sandbox: SandboxRecord, holder: SandboxRecord) -> None:
+    """The servers are started as `sandbox` would start them, and `holder` gets the grants."""
+    for name, tools in _requested(options).items():
+        from sbx.mcp.servers import require_server
+
+        server, present = require_server(name), McpGrants.of(holder).grants.get(name)
+        if present and present.server == server.id:
+            if present.tools != (tools or ["*"]):
+                events.notice(f'MCP server "{name}" keeps the grant that it has; `sbx mcp grant` changes it')
+            continue
+        rest = [] if tools else ["*"]
+        grant = McpGrant(server=server.id, tools=tools or ["*"], resources=rest, prompts=rest)
+        pin(grant, offer_of(name, server, sandbox, grant))
+        save_grant(holder, name, grant)
+
+
+def hand_down(sandbox: SandboxRecord, holder: SandboxRecord, defaults: Options) -> None:
+    """Give a task's stand-in what the sandbox still has of `defaults`."""
+    with McpGrants.editing(holder) as stored:
+        stored.grants |= {
+            name: each for name, each in load_grants(sandbox).items() if name in _requested(defaults)
+        }
+
+
 class McpStep(Step):
     def revoke(self, change: Change) -> None:
         for name in _requested(change.dropped):
-            if name in load_grants(change.sandbox):
-                with McpGrants.editing(change.sandbox) as stored:
-                    stored.grants.pop(name, None)
+            if drop_grant(following.stand_in(change.sandbox), name) | drop_grant(change.sandbox, name):
                 note(change.sandbox, "grant", of="mcp", event="revoked", server=name)
 
     def check(self, change: Change) -> None:
@@ -78,21 +121,7 @@ class McpStep(Step):
                 reach.check_code(server, writable, launch.search_path(server, writable))
 
     def apply(self, change: Change) -> None:
-        for name, tools in _requested(change.spec).items():
-            from sbx.mcp.servers import require_server
-
-            server, present = require_server(name), load_grants(change.sandbox).get(name)
-            if present and present.server == server.id:
-                if present.tools != (tools or ["*"]):
-                    events.notice(
-                        f'MCP server "{name}" keeps the grant that it has; `sbx mcp grant` changes it'
-                    )
-                continue
-            rest = [] if tools else ["*"]
-            grant = McpGrant(server=server.id, tools=tools or ["*"], resources=rest, prompts=rest)
-            pin(grant, offer_of(name, server, change.sandbox, grant))
-            save_grant(change.sandbox, name, grant)
-
+        grant_requested(change.spec, change.sandbox, change.sandbox)
         if change.spec.reshare:  # an earlier step has stored the new shares
             self.listed(change.sandbox)
 
@@ -100,7 +129,7 @@ class McpStep(Step):
         """A server that runs for another sandbox may hold a folder that now belongs to this one."""
         if sandbox.workspace != "none" or sandbox.mounts:
             for other in store.sandboxes():
-                if other.id != sandbox.id and McpGrants.file(other).exists():
+                if other.id != sandbox.id and (other.task or McpGrants.file(other).exists()):
                     with contextlib.suppress(SbxError):
                         client.reload(other, timeout=5)
 

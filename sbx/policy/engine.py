@@ -24,7 +24,16 @@ from sbx.http.urlpaths import PathReadings, read_path
 from sbx.policy import matching, presets
 from sbx.policy.decision import READ_METHODS, Decision, Mode, Request
 from sbx.policy.matching import HostRules, RuleIndex
-from sbx.policy.rules import DOWNLOADS, WEB_PORTS, GitOperation, Rule, git_operation, unexpired, valid_ref
+from sbx.policy.rules import (
+    DOWNLOADS,
+    INHERITED,
+    WEB_PORTS,
+    GitOperation,
+    Rule,
+    git_operation,
+    unexpired,
+    valid_ref,
+)
 
 # Requests that make a registry contact another host, and so could carry data to it.
 # They are known by their form, not by the registry's name: a company's mirror serves many kinds of package.
@@ -360,6 +369,8 @@ class Policy(msgspec.Struct, dict=True, eq=False):
     def removal(self, rule: Rule) -> str:
         if rule.source == "global":
             return f"sbx policy rm --global {rule.id}"
+        if rule.source == INHERITED:
+            return f"in the project's own folder, `sbx policy rm {replace(rule, source='sandbox').id}`"
         if rule.source == "project":
             return "change it in sbx.toml, then `sbx trust`"
         return self.command("policy preset" if rule.source.startswith("preset:") else f"policy rm {rule.id}")

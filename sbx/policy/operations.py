@@ -30,8 +30,17 @@ from sbx.policy.decision import Decision, RefUpdate, Request, RequestSpec
 from sbx.policy.engine import Policy
 from sbx.policy.matching import generalise, narrowest
 from sbx.policy.package_hosts import effective
-from sbx.policy.rules import Operation, Rule, RuleSpec, git_operation, make_rule, parse_target, split_hosts
-from sbx.sandbox import client, store
+from sbx.policy.rules import (
+    INHERITED,
+    Operation,
+    Rule,
+    RuleSpec,
+    git_operation,
+    make_rule,
+    parse_target,
+    split_hosts,
+)
+from sbx.sandbox import client, following, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
 from sbx.secrets import grants
@@ -136,6 +145,10 @@ def _add(sandbox: SandboxRecord | None, added: list[Rule]) -> AddedRules:
     before = rules.load(sandbox) if sandbox else in_force(None, everywhere=True)
     with _changing(sandbox) as stored:
         stored.add(added)
+        if sandbox and rules.Answered.file(sandbox).exists():  # added by hand, they hold for its tasks too
+            with rules.Answered.editing(sandbox) as answered:
+                for rule in added:
+                    answered.rules.pop(rule.id, None)
     opens = []
     if any(rule.opens for rule in added):
         secrets = [each.secret for each in grants.granted(sandbox)] if sandbox else []
@@ -190,12 +203,17 @@ def remove(name: str | None, targets: Sequence[str], *, everywhere: bool = False
     """Each target is a rule's id, a host for all its rules, or the URL that made one. Removes all or none."""
     sandbox = None if everywhere else store.existing_or_planned(name)
     own = [rule for rule in rules.read(sandbox).rules if rule.source in ("sandbox", "global")]
+    stand_ins = list(map(following.stand_in, following.followers(sandbox))) if sandbox else []
+    own += [rule for each in stand_ins for rule in rules.read(each).rules]
     removed: dict[str, Rule] = {}
     for word in split_hosts(list(targets)):
         if not (found := _named(word, own)):
             raise _not_removable(word, effective(sandbox) if sandbox else Policy())
         removed |= {rule.id: rule for rule in found}
-    with _changing(sandbox) as stored:
+    for each in (each for each in stand_ins if each.folder.exists()):
+        with rules.recorded(each) as stored:
+            stored.rules = [rule for rule in stored.rules if rule.id not in removed]
+    with _changing(store.reserve(name) if stand_ins else sandbox) as stored:
         stored.rules = [rule for rule in stored.rules if rule.id not in removed]
     return list(removed.values())
 
@@ -218,6 +236,10 @@ def _not_removable(word: str, policy: Policy) -> SbxError:
     if rule is None:
         return NotFoundError(f"there is no rule {word!r}", "`sbx policy ls` lists the rules and their ids")
     overrule = f"`sbx policy deny {rule.target}` overrules it"
+    if rule.source == INHERITED:
+        only_here = f"; for this task alone, `{policy.command(f'policy deny {rule.target}')}`"
+        hint = policy.removal(rule) + (only_here if rule.opens else "")
+        return SbxError(f"the rule `{rule}` is the project's", hint)
     hint = policy.removal(rule) if rule.source in ("global", "project") else overrule
     return SbxError(f"the rule `{rule}` comes from {rule.source}", hint)
 

@@ -118,6 +118,8 @@ Effect = Literal["allow", "ask", "deny"]
 
 ANY_HOST = "**"
 ANY_PORT = 0
+# The source, in a task, of a rule that was added to its project's sandbox.
+INHERITED = "inherited"
 WEB_PORTS = (80, 443)
 DOWNLOADS = ("GET", "HEAD")
 

@@ -437,8 +437,9 @@ class PolicyService(Service):
 
     @answers(mark_sensitive)
     def mark_sensitive(self, server: str) -> None:
-        if server not in self.sensitive:
-            marked = store.mark_sensitive(self.context.sandbox, [server])
+        sandbox = self.context.sandbox
+        if server not in self.sensitive or server not in store.sensitive_servers(sandbox):  # or inherited
+            marked = tuple(sorted({*self.sensitive, *store.mark_sensitive(sandbox, [server])}))
             self._apply(self._policy.at(time.time(), sensitive=marked), "marked")
 
     def decide(self, request: Request) -> Decision:
@@ -517,6 +518,10 @@ class PolicyService(Service):
 
     def _add_rule(self, rule: Rule, in_place_of: str = "") -> None:
         with store.edit(self.context.sandbox) as stored:
+            had = {each.id: each for each in stored.rules}
+            if in_place_of in had or rule.id not in had:
+                with store.Answered.editing(self.context.sandbox) as answered:
+                    answered.rules[rule.id] = had.get(in_place_of)
             stored.rules = [each for each in stored.rules if each.id != in_place_of]
             stored.add([rule])
         self.context.audit.record("policy", event="added", rules=[str(rule)])

@@ -16,12 +16,22 @@ from sbx.audit.log import note
 from sbx.base import events, paths
 from sbx.base.errors import SbxError, explain
 from sbx.base.files import Document, SandboxDocument, locked
+from sbx.config.options import Options
 from sbx.http.names import HOST_LOOPBACK
 from sbx.policy import presets
 from sbx.policy.engine import Policy
 from sbx.policy.presets import CommittedModules, Registries
-from sbx.policy.rules import ANY_HOST, Rule, RuleSpec, check_stored, make_rule, unexpired
-from sbx.sandbox import remotes
+from sbx.policy.rules import (
+    ANY_HOST,
+    INHERITED,
+    Rule,
+    RuleSpec,
+    check_stored,
+    make_rule,
+    split_hosts,
+    unexpired,
+)
+from sbx.sandbox import following, remotes
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.record import SandboxRecord
 
@@ -37,6 +47,12 @@ class SensitiveMark(SandboxDocument):
 def sensitive_servers(sandbox: SandboxRecord) -> tuple[str, ...]:
     """The servers that it has read from."""
     return tuple(SensitiveMark.of(sandbox).servers)
+
+
+def sensitive_in_force(sandbox: SandboxRecord) -> tuple[str, ...]:
+    """For a task also those of its project, whose files it gets."""
+    holders = (sandbox, *following.sources(sandbox))
+    return tuple(sorted({server for each in holders for server in sensitive_servers(each)}))
 
 
 def mark_sensitive(sandbox: SandboxRecord, servers: Iterable[str]) -> tuple[str, ...]:
@@ -59,6 +75,15 @@ class PolicyFile(Document, forbid_unknown_fields=True):
     def add(self, rules: Iterable[Rule]) -> None:
         """A rule that is there already gets the new expiry."""
         self.rules = list({rule.id: rule for rule in (*self.rules, *rules)}.values())
+
+
+class Answered(SandboxDocument):
+    """The rules that `sbx approve --always` added. They stay with the sandbox that asked."""
+
+    NAME: ClassVar[str] = "answered.json"
+
+    # By id, each with the rule that it replaced, if any.
+    rules: dict[str, Rule | None] = {}
 
 
 def path_of(sandbox: SandboxRecord | None) -> Path:
@@ -101,6 +126,59 @@ def _read(path: Path, is_global: bool) -> PolicyFile:
     return stored
 
 
+def for_tasks(holder: SandboxRecord) -> PolicyFile:
+    """What tasks inherit from it: neither its agents' rules, nor what answered its own requests."""
+    stored, answered = read(holder), Answered.of(holder).rules
+    kept = (answered.get(rule.id, rule) for rule in stored.rules if not rule.agent)
+    stored.rules = list(filter(None, kept))
+    return stored
+
+
+def read_with_inherited(sandbox: SandboxRecord) -> PolicyFile:
+    """Its own rules, and for a task also those of its project."""
+    own, sources = read(sandbox), following.sources(sandbox)
+    if any(each.created for each in sources):  # that one says what sbx.toml still opens
+        own.rules = [rule for rule in own.rules if rule.source != "project" or not rule.opens]
+    inherited = list(map(for_tasks, sources))
+    for theirs in inherited:
+        own.add(
+            replace(rule, source=INHERITED) if rule.source == "sandbox" else rule for rule in theirs.rules
+        )
+        own.revision += theirs.revision
+    chosen = next((each.presets for each in inherited if each.presets is not None), None)
+    if own.presets is None:
+        own.presets = chosen
+    elif chosen is not None:
+        own.add(presets_within(chosen, own.presets)[1])
+    return own
+
+
+def _as_own(stored: PolicyFile) -> list[Rule]:
+    return [replace(rule, source="sandbox") if rule.source == INHERITED else rule for rule in stored.rules]
+
+
+def stop_following(sandbox: SandboxRecord) -> None:
+    """Make its own all that it inherits today."""
+    if following.follows(sandbox):
+        mark_sensitive(sandbox, sensitive_in_force(sandbox))
+        with edit(sandbox) as stored:
+            whole = read_with_inherited(sandbox)
+            stored.presets, stored.rules = whole.presets, []
+            stored.add(_as_own(whole))
+
+
+def hand_down(sandbox: SandboxRecord, holder: SandboxRecord, defaults: Options) -> None:
+    """Give a task's stand-in the restrictions of the sandbox, and what it still has of `defaults`."""
+    theirs, named = for_tasks(sandbox), set(map(make_rule, split_hosts(defaults.allow)))
+    mark_sensitive(holder, sensitive_servers(sandbox))
+    with edit(holder) as ours:
+        ours.add(rule for rule in theirs.rules if rule in named)
+        ours.add(restrictions(rule for rule in theirs.rules if rule.source != "project"))
+        if theirs.presets is not None:
+            usual = ours.presets or presets.checked(defaults.preset) or presets_of(None)
+            _limit_presets(ours, theirs.presets, within=usual)
+
+
 @contextlib.contextmanager
 def edit(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
     """The revision rises, and the file is written, only if the block changes something."""
@@ -123,32 +201,34 @@ def _chosen_presets(*files: PolicyFile) -> list[str]:
 
 
 def presets_of(sandbox: SandboxRecord | None) -> list[str]:
-    return _chosen_presets(read(sandbox), read_shared(sandbox)) if sandbox else _chosen_presets(read(None))
+    return _chosen_presets(
+        *([read_with_inherited(sandbox), read_shared(sandbox)] if sandbox else [read(None)])
+    )
 
 
 def selector(sandbox: SandboxRecord) -> tuple[str, ...]:
     return () if sandbox.primary else ("-n", sandbox.name)
 
 
+def stamp_of(path: Path) -> tuple[int, int, int] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns, found.st_size
+
+
 def stamp(sandbox: SandboxRecord) -> list[tuple[int, int, int] | None]:
-    """Changes when a file that `load` reads does."""
-
-    def of(path: Path) -> tuple[int, int, int] | None:
-        try:
-            found = path.stat()
-        except OSError:
-            return None
-        return found.st_ino, found.st_mtime_ns, found.st_size
-
+    """Changes when a file that `load` reads does, other than those that a task inherits."""
     files = [path_of(None), path_of(sandbox), SensitiveMark.file(sandbox), presets.learned_path()]
     files += sorted(presets.own_folder().glob("*.toml"))
-    return list(map(of, files + _of_client(sandbox)))
+    return list(map(stamp_of, files + _of_client(sandbox)))
 
 
 def load(sandbox: SandboxRecord, registries: Registries | None = None) -> Policy:
     """The sandbox's current policy. Raises SbxError if any part of it cannot be read."""
     try:
-        shared, own = read_shared(sandbox), read(sandbox)
+        shared, own = read_shared(sandbox), read_with_inherited(sandbox)
         chosen = _chosen_presets(own, shared)
         rules = [*own.rules, *shared.rules, *presets.rules_of(chosen, registries or Registries.of(sandbox))]
         return Policy(
@@ -157,7 +237,7 @@ def load(sandbox: SandboxRecord, registries: Registries | None = None) -> Policy
             selector=selector(sandbox),
             revision=shared.revision + own.revision,
             presets=tuple(chosen),
-            sensitive=sensitive_servers(sandbox),
+            sensitive=sensitive_in_force(sandbox),
             go_modules=tuple(CommittedModules.of(sandbox).modules),
         )
     except OSError as error:
@@ -247,12 +327,13 @@ def presets_within(wanted: Sequence[str], within: Sequence[str]) -> tuple[list[s
 
 
 def pass_on(parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
-    if marked := sensitive_servers(parent):
+    if marked := sensitive_in_force(parent):
         mark_sensitive(child, marked)
     for document in (Registries, CommittedModules):
         if document.file(parent).exists():
             document.of(parent).store(child)
-    theirs = read(parent)
+    theirs = read_with_inherited(parent)
+    theirs.rules = _as_own(theirs)
     if not inherit_grants:
         keep_restrictions(parent, theirs)
     with edit(child) as ours:

@@ -22,7 +22,7 @@ from sbx.project import applied, file, trust
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.file import ProjectFile
 from sbx.project.trust import effects
-from sbx.sandbox import client, remotes, store
+from sbx.sandbox import client, following, remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.step import Change, Step
 from sbx.workspace.record import Workspace
@@ -48,7 +48,8 @@ class ProjectStep(Step):
     def revoke(self, change: Change) -> None:
         if change.old_defaults and change.defaults:
             _set_rules(change)
-            _set_presets(change.sandbox, change.old_defaults, change.defaults)
+            if holder := following.holder_of_defaults(change.sandbox):
+                _set_presets(holder, change.old_defaults, change.defaults)
         elif change.denied:
             _add_denials(change)
 

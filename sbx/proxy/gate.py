@@ -168,6 +168,12 @@ class Gate:
         with contextlib.suppress(SbxError):
             self.policy.record(decision)
 
+    def hold_writes(self, ledger: Ledger) -> None:
+        """From now on. What is under way may be a write, or uninspected, so it ends."""
+        self.ledger = ledger
+        for transfer in list(self.transfers):
+            transfer.stop("the sandbox may only read from now on")
+
     def review(self, changed_secrets: Collection[str] = ()) -> None:
         """After a change to rules or secrets, cancel the transfers that are no longer allowed."""
         self.credentials.cache_clear()
@@ -230,7 +236,11 @@ class Transfer:
         return data
 
     def review(self, changed_secrets: Collection[str]) -> None:
-        if self.decision and self._task and (reason := self._reason_to_stop(self.decision, changed_secrets)):
+        if self.decision and (reason := self._reason_to_stop(self.decision, changed_secrets)):
+            self.stop(reason)
+
+    def stop(self, reason: str) -> None:
+        if self._task:
             self.error = f"cut off: {reason}"
             self._task.cancel()
 

@@ -98,6 +98,8 @@ class ProxyService(Service):
         )
 
     async def reload(self) -> None:
+        if self._unwatch and self.context.sandbox.holds_writes and not self._gate.ledger:
+            self._gate.hold_writes(Ledger(self.context.sandbox))
         if self._unwatch and self.context.settings.network != self._settings:
             self._gate.configure(self.context.settings.network)
             self._settings = self.context.settings.network

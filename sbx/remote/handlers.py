@@ -13,11 +13,12 @@ from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageEr
 from sbx.mcp.grants import McpGrants
 from sbx.mcp.step import McpStep
 from sbx.ports.step import PortStep
+from sbx.project.applied import Applied
 from sbx.remote import creation, loans, mirror, served, stubs  # noqa: F401 (creation has more handlers)
 from sbx.remote.connection import Server, key_of
 from sbx.remote.host import Call, send_rules
 from sbx.remote.operations import host_at
-from sbx.sandbox import client
+from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import HANDLERS, handler, route_of
 from sbx.secrets import grants
@@ -195,6 +196,17 @@ def revoke_secrets(call: Call) -> None:
             events.notice(f'{address} may no longer hold the secret "{name}"')
     call.there()
     client.reload(stub)
+
+
+@handler("cut_off")
+def cut_off(call: Call) -> None:
+    grants.revoke_all(stub := _stub(call))
+    McpStep().withdraw(stub)
+    with store.editing(stub) as stored:
+        stored.is_cut_off = True
+        Applied.file(stub).unlink(missing_ok=True)
+    client.reload(stub)
+    call.there()
 
 
 @handler("declassify")

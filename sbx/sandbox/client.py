@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, cast
 
-from sbx.base import paths
+from sbx.base import events, paths
 from sbx.base.errors import NotRunningError, SbxError
 from sbx.base.process import in_background
 from sbx.channel import packets
@@ -153,21 +153,32 @@ def apply_changes(sandbox: SandboxRecord) -> None:
 
 
 def reload(sandbox: SandboxRecord, timeout: float = 60) -> None:
-    """Make stored changes take effect before returning. A sandbox that is down reads them as it starts."""
-    with contextlib.suppress(NotRunningError):
-        apply_changes.using(starts="nothing", timeout=timeout)(sandbox)
+    """Make stored changes take effect before returning, also in the tasks that inherit from it.
+
+    A sandbox that is down reads them as it starts.
+    """
+    from sbx.sandbox.following import followers
+
+    reload_each([sandbox, *followers(sandbox)], timeout)
 
 
 def reload_all() -> None:
-    """Reload every sandbox, even if one fails."""
+    reload_each(store.sandboxes() + store.stubs())
+
+
+def reload_each(sandboxes: list[SandboxRecord], timeout: float = 60, *, warn: bool = False) -> None:
+    """Reaches them all even if one fails. With `warn`, a failure is only a warning."""
     errors = []
-    for sandbox in store.sandboxes() + store.stubs():
+    for sandbox in sandboxes:
         try:
-            reload(sandbox)
+            with contextlib.suppress(NotRunningError):
+                apply_changes.using(starts="nothing", timeout=timeout)(sandbox)
         except SbxError as error:
             errors.append(error)
-    if errors:
-        raise errors[0]
+    for each in errors:
+        if not warn:
+            raise each
+        events.warn(each)
 
 
 def connect(

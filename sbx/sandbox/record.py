@@ -86,6 +86,8 @@ class SandboxRecord(Document, kw_only=True):
     # Where the project was before it was moved. The guest keeps that path, since its files refer to it.
     guest_path: str | None = None
     task: TaskRef | None = None
+    # Whether all its authority was taken away. A task then no longer inherits from its project.
+    is_cut_off: bool = False
     # Set in a stub: the record of a sandbox at this address, which holds what this machine grants it.
     host: str | None = None
 

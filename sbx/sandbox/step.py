@@ -68,6 +68,10 @@ class Change(msgspec.Struct, kw_only=True):
     guest_only: list[str] = []
     # The env files that the settings name. An existing guest gets those that it lacks, and keeps its edits.
     usual_env_files: list[str] = []
+    # The spec as it was given, without the settings files' values.
+    flags: Options = msgspec.field(default_factory=Options)
+    # What those files grant a task whose project has no sandbox to inherit it from.
+    inherited: Spec | None = None
     # The grants to take back.
     dropped: Options = msgspec.field(default_factory=Options)
     # The profile to prepare, if any.

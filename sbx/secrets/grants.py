@@ -7,12 +7,15 @@ import tempfile
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import msgspec
+
 from sbx.audit.log import note
-from sbx.base import process
+from sbx.base import events, process
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.files import SandboxDocument
 from sbx.config import formats
 from sbx.http.names import HOST_LOOPBACK
+from sbx.sandbox import following
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.client import on_supervisor
 from sbx.sandbox.record import SandboxRecord
@@ -37,6 +40,74 @@ class _Grants(SandboxDocument):
     lent: dict[str, bindings.Terms] = {}
     # For an agent's custom headers: the hosts of its model.
     hosts: dict[str, list[str]] = {}
+    # By secret: whether only an agent's set-up granted it. A task inherits no such key.
+    for_agent: dict[str, bool] = {}
+    # Those that the user revoked by hand, and has not granted since. No task inherits one.
+    declined: list[str] = []
+
+
+class _Agent(msgspec.Struct):
+    key: str | None = None
+
+
+class _Agents(SandboxDocument):
+    """Read only for grants from before `for_agent` was stored."""
+
+    NAME: ClassVar[str] = "agents.json"
+
+    agents: dict[str, _Agent] = {}
+
+
+def _for_tasks(holder: SandboxRecord) -> list[str]:
+    grants, keys = _Grants.of(holder), [each.key for each in _Agents.of(holder).agents.values()]
+    return [
+        name
+        for name, from_env in grants.granted.items()
+        if name not in grants.lent
+        and not grants.for_agent.get(name, from_env or name in keys or name.startswith(store.LOGIN_PREFIX))
+    ]
+
+
+def inherited(sandbox: SandboxRecord) -> list[str]:
+    names: list[str] = []
+    sources = following.sources(sandbox)
+    declined = _Grants.of(sandbox).declined if sources else []
+    for each in sources:
+        names += [name for name in _for_tasks(each) if name not in (*names, *declined)]
+        declined = declined + _Grants.of(each).declined
+    return names
+
+
+def is_withheld(sandbox: SandboxRecord, name: str) -> bool:
+    """Whether it is a task, and lacks that secret because the user revoked it for the project."""
+    for each in following.sources(sandbox):
+        if name in (theirs := _Grants.of(each)).granted or name in theirs.declined:
+            return name in theirs.declined and name not in _Grants.of(sandbox).granted
+    return False
+
+
+def _with_inherited(sandbox: SandboxRecord) -> _Grants:
+    """A task makes its own placeholder for each secret of its project, when it first sees that."""
+    grants = _Grants.of(sandbox)
+    secrets = {name: found for name in inherited(sandbox) if (found := store.find(name))}
+    if secrets.keys() - grants.placeholders.keys():
+        with _Grants.editing(sandbox) as grants:
+            for name, secret in secrets.items():
+                grants.placeholders.setdefault(name, secret.binding.new_placeholder())
+    for name in secrets.keys() - grants.granted.keys():  # these were about an earlier grant of its own
+        grants.gateways.pop(name, None)
+        grants.lent.pop(name, None)
+    grants.granted = dict.fromkeys(secrets) | grants.granted
+    return grants
+
+
+def hand_down(sandbox: SandboxRecord, holder: SandboxRecord, names: list[str]) -> None:
+    """Give a task's stand-in those of `names` that the sandbox still has."""
+    kept = [name for name in _for_tasks(sandbox) if name in names]
+    with _Grants.editing(holder) as grants:
+        grants.declined += _Grants.of(sandbox).declined
+        grants.granted |= dict.fromkeys(kept)
+        grants.placeholders |= dict.fromkeys(kept, "")  # each task has its own
 
 
 class SecretGrant(NamedTuple):
@@ -50,7 +121,7 @@ def _headers_secret(name: str, hosts: list[str]) -> Secret:
 
 
 def granted(sandbox: SandboxRecord) -> list[SecretGrant]:
-    grants = _Grants.of(sandbox)
+    grants = _with_inherited(sandbox)
     found = []
     for name, from_env in grants.granted.items():
         terms = grants.lent.get(name)
@@ -150,6 +221,8 @@ def grant(
     check_variables(sandbox, secret)
     with _Grants.editing(sandbox) as grants:
         url = secret.binding.url if from_env else None
+        if name not in grants.granted or not agent:
+            grants.for_agent[name] = bool(agent)
         _add(sandbox, grants, name, from_env, url, **({"agent": agent} if agent else {}))
         grants.placeholders.setdefault(name, secret.binding.new_placeholder())
         grants.lent.pop(name, None)
@@ -162,7 +235,7 @@ def grant_headers(sandbox: SandboxRecord, agent: str, variable: str, hosts: list
     with _Grants.editing(sandbox) as grants:
         _add(sandbox, grants, secret.name, variable, None, agent=agent)
         grants.placeholders.setdefault(secret.name, secret.binding.new_placeholder())
-        grants.hosts[secret.name] = hosts
+        grants.hosts[secret.name], grants.for_agent[secret.name] = hosts, True
 
 
 def _add(
@@ -173,18 +246,47 @@ def _add(
         gateway = {"gateway": url} if url else {}
         note(sandbox, "secret", event="granted", secret=name, **why, **gateway)
         grants.granted[name] = from_env
+        grants.declined = [each for each in grants.declined if each != name]
         grants.gateways.pop(name, None)
         if url:
             grants.gateways[name] = url
 
 
 def revoke(sandbox: SandboxRecord, name: str) -> bool:
-    """Returns whether it had been granted."""
+    """Returns whether it had been granted. What a task inherits from its project's sandbox stays."""
+    if following.follows(sandbox) and revoke(following.stand_in(sandbox), name):
+        revoke(sandbox, name)
+        return True
     if name not in _Grants.of(sandbox).granted:
         return False
+    _revoke_in_tasks(sandbox, name)  # first, so that a crash cannot leave it with them alone
     with _Grants.editing(sandbox) as grants:
         grants.granted.pop(name, None)
     return True
+
+
+def _revoke_in_tasks(sandbox: SandboxRecord, name: str) -> bool:
+    """End what its tasks hold on the project's behalf: their agents' keys, and their stand-ins' grants."""
+    had = False
+    for task in following.followers(sandbox):
+        try:
+            had |= revoke(following.stand_in(task), name)
+            if (own := _Grants.of(task)).for_agent.get(name) and name in own.granted:
+                had = True
+                withdraw(task, name)
+            elif name in own.granted:
+                events.notice(f'"{task.name}" keeps its own grant of "{name}"; -n {task.name} revokes that')
+        except SbxError as error:  # it has no secret while its grants cannot be read
+            events.warn(error)
+    return had
+
+
+def revoke_by_hand(sandbox: SandboxRecord, name: str) -> bool:
+    """Also if a task only inherits it, or if only the sandbox's tasks have it. Returns whether any had."""
+    if had := (revoke(sandbox, name) or _revoke_in_tasks(sandbox, name) or name in inherited(sandbox)):
+        with _Grants.editing(sandbox) as grants:
+            grants.declined = sorted({*grants.declined, name})
+    return had
 
 
 def withdraw(sandbox: SandboxRecord, *names: str | None) -> bool:
@@ -214,14 +316,14 @@ def holders(name: str) -> list[SandboxRecord]:
     for sandbox in sandboxes.grantees():
         with contextlib.suppress(SbxError):  # while its grants cannot be read, it has none
             grants = _Grants.of(sandbox)
-            if name in grants.granted and name not in grants.lent:
+            if name not in grants.lent and (name in grants.granted or name in inherited(sandbox)):
                 found.append(sandbox)
     return found
 
 
 def placeholder(sandbox: SandboxRecord, name: str) -> str | None:
     """None unless the secret is granted."""
-    grants = _Grants.of(sandbox)
+    grants = _with_inherited(sandbox)
     return grants.placeholders[name] if name in grants.granted else None
 
 
@@ -231,7 +333,7 @@ def secrets_at(sandbox: SandboxRecord, host: str, port: int) -> list[str]:
 
 
 def pass_on(parent: SandboxRecord, child: SandboxRecord, *, with_grants: bool) -> None:
-    theirs = _Grants.of(parent)
+    theirs = _with_inherited(parent)
     with _Grants.editing(child) as ours:
         ours.placeholders |= theirs.placeholders
         ours.lent |= theirs.lent
@@ -286,6 +388,18 @@ class SigningGrant(SandboxDocument, kw_only=True):
         grant.public_key = public[0]
         grant.sign(b"sbx checks that this key can sign.\n")
         return grant
+
+    @classmethod
+    def holder_for(cls, sandbox: SandboxRecord) -> SandboxRecord | None:
+        """A task signs as its project does, until it gets a grant or a revocation of its own."""
+        if cls.file(sandbox).exists():
+            return sandbox
+        sources = [] if sandbox.task and sandbox.task.is_check else following.sources(sandbox)
+        return next((each for each in sources if cls.file(each).exists()), None)
+
+    @classmethod
+    def in_force(cls, sandbox: SandboxRecord) -> "SigningGrant":
+        return cls.of(cls.holder_for(sandbox) or sandbox)
 
     def apply(self, sandbox: SandboxRecord) -> None:
         """A grant that cannot be recorded is not made, and a revocation is made regardless."""

@@ -17,7 +17,7 @@ from sbx.base.values import checked_name
 from sbx.config.settings import load_settings
 from sbx.http.names import Host, canonical_host
 from sbx.policy.decision import Request
-from sbx.sandbox import client, remotes
+from sbx.sandbox import client, following, remotes
 from sbx.sandbox import store as sandboxes
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded, local_only
@@ -258,7 +258,8 @@ def remove(secrets: Sequence[str]) -> None:
         if each not in store.stored() and not grants.holders(each):
             raise NotFoundError(f'there is no secret "{each}"', "`sbx secret ls` lists them")
     for each in dict.fromkeys(secrets):
-        holders = [sandbox for sandbox in grants.holders(each) if grants.revoke(sandbox, each)]
+        for sandbox in (holders := grants.holders(each)):
+            grants.revoke(sandbox, each)
         try:
             if remotes.load().secrets:
                 from sbx.remote import loans
@@ -336,8 +337,8 @@ def grant(name: str | None, secrets: Sequence[str]) -> None:
 @forwarded("secrets.revoke", via="revoke_secrets")
 def revoke(name: str | None, secrets: Sequence[str]) -> None:
     """Requests and WebSockets that use them are cut off."""
-    sandbox = sandboxes.require_reserved(name)
-    revoked = [each for each in secrets if grants.revoke(sandbox, each)]
+    sandbox = following.for_revoking(name)
+    revoked = [each for each in secrets if grants.revoke_by_hand(sandbox, each)]
     client.reload(sandbox)
     for each in revoked:
         note(sandbox, "secret", event="revoked", secret=each)

@@ -110,17 +110,18 @@ class SigningService(Service):
         self._configured: str | None = None
 
     async def bind(self) -> None:
-        if SigningGrant.file(self.context.sandbox).exists():
+        # The key that a task inherited may be gone without a trace, and git in its guest still set to use it.
+        if self.context.sandbox.task or SigningGrant.file(self.context.sandbox).exists():
             await self._configure(120)
 
     async def reload(self) -> None:
         # Each request reads the grant anew, so a guest that does not answer gains nothing.
         with contextlib.suppress(SbxError):
-            if SigningGrant.of(self.context.sandbox).public_key != self._configured:
+            if SigningGrant.in_force(self.context.sandbox).public_key != self._configured:
                 await self._configure(10)
 
     async def _configure(self, timeout: float) -> None:
-        key = SigningGrant.of(self.context.sandbox).public_key
+        key = SigningGrant.in_force(self.context.sandbox).public_key
         settings = {"gpg.format": "ssh", "gpg.ssh.program": _PROGRAM, "user.signingKey": f"key::{key}"}
         settings |= {"commit.gpgSign": "true"}
         files = [
@@ -150,7 +151,7 @@ class SigningService(Service):
 
     async def _sign(self, data: bytes) -> bytes:
         sandbox = self.context.sandbox
-        if not (grant := SigningGrant.of(sandbox)).public_key:
+        if not (grant := SigningGrant.in_force(sandbox)).public_key:
             raise SbxError("this sandbox has no key", " ".join(["sbx sign grant", *selector(sandbox)]))
         if len(data) > MAX_OBJECT or not (about := grants.describe_signed(data)):
             raise SbxError("it signs only commits and tags of up to 1M", "sign anything else yourself")

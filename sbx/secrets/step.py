@@ -55,8 +55,8 @@ class SecretStep(Step):
 
 class SigningStep(Step):
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
-        if SigningGrant.file(parent).exists():  # an empty grant resets the copied git settings
-            grant = SigningGrant.of(parent) if inherit_grants else SigningGrant()
+        if SigningGrant.holder_for(parent):  # an empty grant resets the copied git settings
+            grant = SigningGrant.in_force(parent) if inherit_grants else SigningGrant()
             grant.apply(child)
 
     def withdraw(self, sandbox: SandboxRecord) -> None:
@@ -64,10 +64,10 @@ class SigningStep(Step):
             SigningGrant().apply(sandbox)
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
-        return {"signing_key": SigningGrant.of(sandbox).public_key}
+        return {"signing_key": SigningGrant.in_force(sandbox).public_key}
 
     def overview(self, sandbox: SandboxRecord) -> list[str]:
-        has_key = SigningGrant.of(sandbox).public_key
+        has_key = SigningGrant.in_force(sandbox).public_key
         return ["It can have commits and tags signed with your key."] if has_key else []
 
 

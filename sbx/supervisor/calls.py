@@ -27,6 +27,7 @@ from sbx.sandbox import client, remotes, wire
 from sbx.sandbox.server import ControlCaller, ControlServer, answers
 from sbx.secrets.service import SecretService, SigningService
 from sbx.supervisor.history import History
+from sbx.supervisor.inheritance import InheritanceService
 from sbx.supervisor.lifecycle import Lifecycle
 from sbx.supervisor.monitor import Monitor
 from sbx.supervisor.pages import PageService
@@ -133,6 +134,7 @@ SERVICES = (
     ContainerService,
     HookService,
     WorkspaceService,
+    InheritanceService,
     PolicyService,
     SecretService,
     SigningService,

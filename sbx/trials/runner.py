@@ -19,14 +19,12 @@ import msgspec
 from sbx.agents import profile, records
 from sbx.agents.step import launch
 from sbx.audit import reader
-from sbx.audit.log import note
 from sbx.base import files, paths
 from sbx.base.errors import SbxError, explain
 from sbx.base.process import Process
 from sbx.base.text import one_line
-from sbx.lifecycle import reconcile, removal
-from sbx.mcp.grants import McpGrants
-from sbx.policy.store import deny_everything, set_rules
+from sbx.lifecycle import inheritance, reconcile, removal
+from sbx.policy.store import set_rules
 from sbx.proxy.step import authority_path
 from sbx.sandbox import sessions, store
 from sbx.sandbox.record import SandboxRecord
@@ -217,13 +215,7 @@ class _Worker:
 
     def _restrict_judge(self, child: SandboxRecord) -> None:
         """It has no secret and no MCP server."""
-        _drop_agents(child, but=None)
-        for name in grants.revoke_all(child):
-            note(child, "secret", event="revoked", secret=name)
-        McpGrants.file(child).unlink(missing_ok=True)
-        (child.folder / grants.SigningGrant.NAME).unlink(missing_ok=True)
-        if not self._trial.check_network:
-            deny_everything(child)
+        inheritance.cut_off(child, self._trial.check_network)
 
     def _work(self, sandbox: SandboxRecord) -> None:
         if not self._attempt.ending:
