@@ -129,8 +129,9 @@ def _made(name: str, project: Path | None) -> Task:
     return task
 
 
-def info(name: str, project: Path | None = None) -> TaskInfo:
-    return _info(record.require(project, name))
+def info(name: str, project: Path | None = None, *, count: bool = True) -> TaskInfo:
+    """Without `count`, git is not run, and its commits and lines are None."""
+    return _info(record.require(project, name), count)
 
 
 def list_all(project: Path | None = None, *, everywhere: bool = False) -> list[TaskInfo]:
@@ -138,7 +139,7 @@ def list_all(project: Path | None = None, *, everywhere: bool = False) -> list[T
     return list(map(_info, record.everyone(None if everywhere else str(project or record.project_here()))))
 
 
-def _info(task: Task) -> TaskInfo:
+def _info(task: Task, count: bool = True) -> TaskInfo:
     shared = {key: getattr(task, key) for key in TaskInfo.__struct_fields__ if hasattr(task, key)}
     found = TaskInfo(**shared)
     found.worktree = task.worktree if task.is_synced else None
@@ -150,6 +151,8 @@ def _info(task: Task) -> TaskInfo:
         with remotes.using(task.host), contextlib.suppress(NotFoundError):
             found.machine = listing.info(task.sandbox_id).state
             found.pages = ports.pages(task.sandbox_id)
+        if not count:
+            return found
         with work.opened(task) as done:
             found.commits = len(done.commits([done.head], [done.since]))
             counts = trees.line_counts(done.scratch, done.baseline, done.files)
