@@ -40,6 +40,11 @@ def data_dir() -> Path:
     return private(platformdirs.user_data_path("sbx"))
 
 
+def worktrees_dir() -> Path:
+    """The worktrees of tasks. It is beside the data folder, since no project may lie inside that."""
+    return data_dir().parent.resolve() / "sbx-tasks"
+
+
 def cache_dir() -> Path:
     return private(platformdirs.user_cache_path("sbx"))
 

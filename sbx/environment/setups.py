@@ -8,7 +8,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import ClassVar
 
@@ -16,18 +16,22 @@ from sbx.audit import reader
 from sbx.audit.log import note
 from sbx.base import events, files, paths
 from sbx.base.errors import SbxError, explain
+from sbx.base.text import one_line, some
 from sbx.config.settings import load_settings
 from sbx.images import store as images
 from sbx.policy import store as rules
-from sbx.project import devcontainer, file
+from sbx.project import devcontainer, file, trust
 from sbx.proxy.step import authority_path
+from sbx.sandbox import remotes
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Container, GuestHooks
 from sbx.sandbox.step import Change, Step
-from sbx.tree.nofollow import is_utf8
+from sbx.tree import nofollow
 from sbx.vm.calls import replace_state, save_set_up
-from sbx.workspace import boot_settings
+from sbx.workspace import boot_settings, git
+from sbx.workspace.record import Workspace
 from sbx.workspace.review import touched_since
+from sbx.workspace.sync.record import SyncState
 
 # Tags like `latest` and version ranges move on, and no digest of the project's files shows that.
 _MAX_AGE = 14 * 86400
@@ -41,6 +45,9 @@ class Products(files.Document):
     NAME: ClassVar[str] = "products.json"
 
     paths: list[str] = []
+    # What `_origin` gave for the sandbox that saved it, and the tag of its sync.
+    origin: list[str] = []
+    tag: str | None = None
 
 
 def set_ups_dir() -> Path:
@@ -89,23 +96,74 @@ class WarmStep(Step):
         if change.spec.cache is False:
             shutil.rmtree(folder.parent, ignore_errors=True)
             change.saved_set_up = None
+            return
         if not _is_fresh(folder):
-            return
-        try:
-            products = Products.load_or_new(folder / Products.NAME)
-            if not all(os.path.lexists(f"{sandbox.project}/{each}") for each in products.paths):
-                return  # after a `git clean`, say, only a new set-up brings them back
-            # Its running programs have loaded that CA, as a fork's have.
-            files.write_atomic(authority_path(sandbox), (folder / _AUTHORITY).read_bytes())
-            replace_state(sandbox, folder)
-        except (SbxError, OSError) as error:
-            events.warn(f"the project's saved set-up is of no use, and is dropped: {explain(error) or error}")
-            shutil.rmtree(folder, ignore_errors=True)
-            return
-        boot_settings.decide(sandbox, load_settings())
-        change.is_warm = True
-        note(sandbox, "lifecycle", event="warm", inputs=folder.name)
-        events.notice("Starting from the project's saved set-up. --no-cache sets it up anew.")
+            _take_turn(change, folder)
+        if _is_fresh(folder):
+            change.set_up_lock.close()
+            change.is_warm = _start_from(sandbox, folder)
+
+
+def _take_turn(change: Change, folder: Path) -> None:
+    """Of several sandboxes with the same inputs, the first runs the set-up while the others wait.
+
+    They wait only once. If it saves nothing, they all run their own at the same time.
+    """
+    lock, has_waited = paths.private(folder.parent) / f".{folder.name}.lock", False
+
+    def waiting() -> None:
+        nonlocal has_waited
+        has_waited = True
+        events.notice("Waiting for another sandbox of this project, which is running the same set-up")
+
+    with contextlib.suppress(FileNotFoundError):  # --no-cache has removed the folder
+        change.set_up_lock.enter_context(files.locked(lock, waiting))
+        change.set_up_lock.callback(lock.unlink, missing_ok=True)
+    if has_waited or not _may_save(change.sandbox):
+        change.set_up_lock.close()
+    # `sbx trust` does not reach a sandbox that is not created yet.
+    if has_waited and change.spec.project_file not in (None, trust.text_for(change.sandbox)):
+        raise SbxError(f"the trust in {file.NAME} changed while this sandbox was waiting", "try again")
+
+
+def _start_from(sandbox: SandboxRecord, folder: Path) -> bool:
+    try:
+        products = Products.load_or_new(folder / Products.NAME)
+        # After a `git clean`, or in a new worktree, only a new set-up brings them back.
+        if missing := [each for each in products.paths if not os.path.lexists(f"{sandbox.project}/{each}")]:
+            events.notice(
+                f"The saved set-up is not used, since this folder lacks {one_line(some(missing))}, which it "
+                "wrote. Commit or ignore such files."
+            )
+            return False
+        if sandbox.workspace == "sync" and products.origin != _origin(sandbox):
+            with SyncState.editing(sandbox) as state:
+                state.inherits_from = products.tag
+        # Its running programs have loaded that CA, as a fork's have.
+        files.write_atomic(authority_path(sandbox), (folder / _AUTHORITY).read_bytes())
+        replace_state(sandbox, folder)
+    except (SbxError, OSError) as error:
+        events.warn(f"the project's saved set-up is of no use, and is dropped: {explain(error) or error}")
+        shutil.rmtree(folder, ignore_errors=True)
+        return False
+    boot_settings.decide(sandbox, load_settings())
+    note(sandbox, "lifecycle", event="warm", inputs=folder.name)
+    events.notice("Starting from the project's saved set-up. --no-cache sets it up anew.")
+    return True
+
+
+def _origin(sandbox: SandboxRecord) -> list[str]:
+    """While this is the same, a sync can go on from what the saved guest had agreed on."""
+    from sbx.workspace import discovery
+
+    return [*discovery.identity_at(sandbox.project), sandbox.git]
+
+
+def _may_save(sandbox: SandboxRecord) -> bool:
+    """Not from files that a task's agent wrote. The next check would start from that."""
+    if sandbox.task:
+        return not (sandbox.task.is_check or sandbox.task.is_stacked)
+    return not Path(sandbox.project).is_relative_to(paths.worktrees_dir())
 
 
 def _private_input(change: Change) -> str | None:
@@ -124,7 +182,22 @@ def _private_input(change: Change) -> str | None:
 
 def _inputs(sandbox: SandboxRecord) -> dict[str, str]:
     commands, source = GuestHooks.of(sandbox).setup, Container.of(sandbox).source
-    return devcontainer.set_up_inputs(sandbox.project, commands, source)
+    unseen = set() if sandbox.workspace == "mount" else set(_unseen(sandbox))
+    return devcontainer.set_up_inputs(sandbox.project, commands, source, unseen)
+
+
+def _unseen(sandbox: SandboxRecord) -> Iterator[str]:
+    """What git ignores, and worktrees inside the project. They would set a checkout apart from its tasks."""
+    for each in Workspace.of(sandbox).repositories:
+        repository = git.Git(each.git_dir, os.path.join(sandbox.project, each.path))
+        ignored = repository("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        yield from (os.path.join(each.path, path.rstrip("/")) for path in git.split(ignored))
+        for entry in Path(git.common_dir(each.git_dir)).glob("worktrees/*"):
+            back = nofollow.read(f"{entry}/gitdir", 4096)
+            if back and (
+                inside := nofollow.below(os.path.dirname(git.follow(str(entry), back)), sandbox.project)
+            ):
+                yield inside
 
 
 def _place(sandbox: SandboxRecord, inputs: dict[str, str]) -> Path:
@@ -136,13 +209,17 @@ def _place(sandbox: SandboxRecord, inputs: dict[str, str]) -> Path:
     opened = [str(rule) for rule in policy.rules if not rule.source.startswith(("preset:", "profile:"))]
     parts = [
         (images.of(sandbox).digest, domain.software_key(images.guest_archive()), settings.accel),
-        (sandbox.cpus, int(sandbox.memory), int(sandbox.disk), sandbox.workspace, sandbox.git, sandbox.hide),
+        (sandbox.cpus, int(sandbox.memory), int(sandbox.disk), sandbox.workspace, sandbox.hide),
+        # Only a mount's guest differs if git is read-only.
+        sandbox.git if sandbox.workspace == "mount" else None,
         (sandbox.env, hooks.packages, hooks.setup, source, policy.presets, sorted(opened)),
         sandbox.include,
         boot_settings.wanted(sandbox, settings),
         inputs,
     ]
-    return set_ups_dir() / name_of(sandbox.project) / hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    # Worktrees that the guest has at one path share a folder. Those of another machine have their own.
+    project = f"{remotes.client_folder(sandbox.project) or ''}{sandbox.guest_path or sandbox.project}"
+    return set_ups_dir() / name_of(project) / hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def mark_done(change: Change) -> None:
@@ -169,10 +246,23 @@ def _private_use(sandbox: SandboxRecord) -> str | None:
     return "another command ran beside it" if commands > len(hooks.setup) + bool(hooks.packages) else None
 
 
+def _products(sandbox: SandboxRecord) -> Products:
+    written: Iterable[str] = ()
+    if sandbox.workspace == "mount":
+        written = touched_since(sandbox.project, sandbox.created or 0)
+    elif sandbox.workspace == "sync":  # not what the user wrote meanwhile, which no worktree would have
+        from sbx.workspace.undo.delta import changes_since
+
+        changed = changes_since(sandbox.project, sandbox.id, sandbox.created or 0).files
+        written = (each.path for each in changed if os.path.lexists(f"{sandbox.project}/{each.path}"))
+    origin = _origin(sandbox) if sandbox.workspace == "sync" else []
+    return Products(paths=list(filter(nofollow.is_utf8, written)), origin=origin, tag=sandbox.id[:8])
+
+
 def save(change: Change) -> None:
     """A failure costs only the next sandbox's time."""
     sandbox, folder = change.sandbox, change.saved_set_up
-    if folder is None:
+    if folder is None or not _may_save(sandbox):
         return
     try:
         # It may have added some itself, such as a first lock file, and the next sandbox will find those.
@@ -185,8 +275,7 @@ def save(change: Change) -> None:
             if why := why or _private_use(sandbox):
                 raise SbxError(why)
             files.write_atomic(draft / _AUTHORITY, authority_path(sandbox).read_bytes())
-            written = touched_since(sandbox.project, sandbox.created or 0) if sandbox.is_live else {}
-            Products(paths=list(filter(is_utf8, written))).save(draft / Products.NAME)
+            _products(sandbox).save(draft / Products.NAME)
             if (stored := Container.of(sandbox)).source:
                 stored.save(draft / Container.NAME)
     except (SbxError, OSError) as error:

@@ -269,6 +269,7 @@ def _set_up(change: Change) -> None:
     _report_blocked(sandbox, began)  # installers often go on without a download
     if not change.is_warm:
         setups.save(change)
+    change.set_up_lock.close()
     if not hooks.ready:
         with GuestHooks.editing(sandbox) as stored:
             stored.ready = True

@@ -140,6 +140,9 @@ def _move(sandbox: SandboxRecord, project: str) -> None:
         booted.dependencies = list(map(moved, booted.dependencies))
     if (trusted := trust.load(Path(old))) and not trust.load(Path(project)):
         trust.save(Path(project), trusted)
+    for worktree in (each for each in store.grantees() if each.checkout == old):
+        with store.editing(worktree) as record:
+            record.checkout = project
     Store(old).follow(project)
     if project != old:
         hand_down(sandbox)

@@ -75,15 +75,17 @@ def remove_if_temporary(sandbox: SandboxRecord) -> None:
 
 def reconcile(sandbox: SandboxRecord, spec: Spec) -> Change:
     """Make the sandbox what `spec` says. One that is only reserved is created: the caller must own it."""
-    with store.changing(sandbox) as current:
-        change = Change(sandbox=current, spec=spec, new=current.created is None, builder=builder)
-        if change.new:
-            _create(change)
-        else:
-            update(change)
-    for step in STEPS if change.new else ():
-        step.listed(change.sandbox)
-    finish(change)
+    with contextlib.ExitStack() as held:
+        with store.changing(sandbox) as current:
+            change = Change(sandbox=current, spec=spec, new=current.created is None, builder=builder)
+            held.push(change.set_up_lock)
+            if change.new:
+                _create(change)
+            else:
+                update(change)
+        for step in STEPS if change.new else ():
+            step.listed(change.sandbox)
+        finish(change)
     return change
 
 
@@ -105,6 +107,7 @@ def _create(change: Change) -> None:
     if not sandbox.primary:
         sandbox.project = str(change.spec.project or store.project_root())
     sandbox.task = change.spec.task
+    sandbox.checkout = store.checkout_for(sandbox.project, sandbox.task)
     _resolve(change)
     for step in STEPS:
         step.check(change)

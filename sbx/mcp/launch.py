@@ -266,6 +266,12 @@ def prepare_launch(
     # That of a linked worktree is outside the project.
     git_dirs = [each.path for each in around.project if project and each.path != project]
     around = around._replace(project=[each for each in around.project if each.path not in git_dirs])
+    copied = [project] if project else []
+    if project and sandbox and (place := sandbox.guest_root) == sandbox.checkout:
+        # The agent names files by the main checkout's path, and so may the server's command. The server gets
+        # the worktree's copy there, and nothing of the checkout.
+        copied.append(place)
+        around = around._replace(project=[Folder(place, True)], synced=[*around.synced, Path(place)])
 
     def restricted(jail: Jail) -> RestrictedPaths:
         if sandbox and sandbox.created and not sandbox.host:
@@ -274,10 +280,12 @@ def prepare_launch(
         if not server.folders:  # a folder that it names, such as ~/code, may have other projects in it
             tops = [Path(each.path) for each in jail.folders]
             hidden = [*hidden, *(str(each) for each in around.foreign if set(tops) & set(each.parents))]
-        if project:
-            hidden = [each for each in (*hidden, *git_dirs) if not Path(each).is_relative_to(project)]
-            protected = [each for each in protected if not Path(each).is_relative_to(project)]
-            return RestrictedPaths(hidden, protected, {project: str(copy)})
+        if copied:
+            hidden = [
+                each for each in (*hidden, *git_dirs) if not any(map(Path(each).is_relative_to, copied))
+            ]
+            protected = [each for each in protected if not any(map(Path(each).is_relative_to, copied))]
+            return RestrictedPaths(hidden, protected, dict.fromkeys(copied, str(copy)))
         # For a server that reads as it starts. Any others are masked before its first request.
         held = sorted((path for path in unsynced if jail.read_only_folder_of(path)), key=os.path.isfile)
         return RestrictedPaths([*hidden, *held[:_MASKS_AT_START]], protected)

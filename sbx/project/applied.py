@@ -1,7 +1,6 @@
 """The sbx.toml that a sandbox follows, and what is not in force yet. It must be quick, for `ls`."""
 
 import os
-from pathlib import Path
 from typing import Any, ClassVar
 
 from sbx.base import events
@@ -46,13 +45,18 @@ def differs(sandbox: SandboxRecord, key: str, value: Any) -> bool:
         from sbx.workspace.secret_files import normal_glob
 
         try:
-            return any(normal_glob(glob, sandbox.project) not in sandbox.hide for glob in value)
+            return any(
+                normal_glob(glob, sandbox.project, *sandbox.users_folders) not in sandbox.hide
+                for glob in value
+            )
         except SbxError:  # `run` reports it
             return True
     if key == "mount":
-        from sbx.project import file
+        from sbx.project import file, trust
 
-        hosts = (file.resolved_mount(each, Path(sandbox.project)).partition(":")[0] for each in value)
+        hosts = (
+            file.resolved_mount(each, trust.roots_of(sandbox).trusted).partition(":")[0] for each in value
+        )
         return not set(hosts) <= {each.host for each in sandbox.mounts}
     return bool(value != getattr(sandbox, key, None))
 

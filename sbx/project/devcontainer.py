@@ -8,7 +8,7 @@ import fnmatch
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from sbx.base.errors import SbxError, UsageError
@@ -185,8 +185,11 @@ def container_inputs(root: str, source: Source) -> str:
     return hashlib.sha256(ascii(each).encode()).hexdigest()
 
 
-def set_up_inputs(root: str, commands: Iterable[str], source: Source | None) -> dict[str, str]:
-    """A digest by path."""
+def set_up_inputs(
+    root: str, commands: Iterable[str], source: Source | None, unseen: Collection[str] = ()
+) -> dict[str, str]:
+    """A digest by path. `unseen` are the files and folders that the guest does not get."""
     manifests = {path for path in _files_below(root, "") if _MANIFESTS.match(os.path.basename(path))}
     named = _with_named(root, _named_in(" ".join(commands), root, ""))
-    return {path: _digest(root, path) for path in sorted(manifests | named | _of_container(root, source))}
+    seen = {path for path in manifests | named if not nofollow.is_within(path, unseen)}
+    return {path: _digest(root, path) for path in sorted(seen | _of_container(root, source))}

@@ -2,13 +2,14 @@
 
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from sbx.agents import profile
+from sbx.base import events, paths
 from sbx.base.errors import AlreadyExistsError, SbxError
 from sbx.base.files import write_atomic
 from sbx.base.text import some
@@ -65,9 +66,22 @@ def init(agent: str | None = None, *, force: bool = False) -> Path:
     return path
 
 
+def _roots_here() -> trusted.Roots:
+    """The link that a worktree's sandbox recorded still counts when it can no longer be verified."""
+    sandbox = store.lookup(None)
+    return trusted.roots_of(
+        sandbox if sandbox and sandbox.checkout else store.planned_for(store.project_root())
+    )
+
+
 def review() -> ProjectReview:
-    root = store.project_root()
-    before, text = trusted.load(root), file.read_text(root)
+    """A worktree gets a trust of its own only for a file that differs from the one that it follows."""
+    shared, root = _roots_here()
+    before, text = trusted.load(shared), file.read_text(root)
+    if root.is_relative_to(paths.worktrees_dir()):
+        raise SbxError(f"a task's own {file.NAME} cannot be trusted", "run this in your checkout")
+    if before and before.text == text:
+        root = shared
     if text is None:
         remedy = "`sbx trust --revoke` drops the copy that you trusted" if before else "`sbx init` writes one"
         raise SbxError(f"there is no {root / file.NAME}", remedy)
@@ -87,7 +101,7 @@ def review() -> ProjectReview:
 
 def add_rules(added: Sequence[Rule]) -> Path:
     """Append them to sbx.toml. They count once the file is trusted again."""
-    root = store.project_root()
+    root = _roots_here().current
     path, text = root / file.NAME, file.read_text(root)
     mode = 0o666 if text is None else stat.S_IMODE(path.lstat().st_mode)
     write_atomic(path, file.with_rules(text or "", added, root).encode(), mode)
@@ -101,7 +115,7 @@ def awaiting_trust(name: str | None) -> bool:
     if sandbox and sandbox.created and not (sandbox.project == str(root) and follows_a_file(sandbox)):
         return False
     try:
-        if (contents := trusted.unreviewed(root)) is None:
+        if (contents := trusted.unreviewed(_roots_here())) is None:
             return False
     except (SbxError, OSError):
         return False  # `run` reports it
@@ -116,7 +130,7 @@ def unused_devcontainer(name: str | None, options: Options, *, always_new: bool 
     root, sandbox = store.project_root(), store.lookup(name)
     if (sandbox and sandbox.created and not always_new) or len(found := devcontainer.candidates(root)) != 1:
         return None
-    project = (trusted.load(root) or trusted.Trusted()).contents(root)
+    project = trusted.contents_for(store.planned_for(root))
     chosen = layered(Options, load_settings().defaults(), project, options)
     is_undecided = chosen.devcontainer is None and not chosen.from_ and chosen.workspace != "none"
     return found[0] if is_undecided else None
@@ -126,14 +140,18 @@ def trust(reviewed: ProjectReview) -> None:
     """Obey it from now on, in the project's existing sandboxes too."""
     if not reviewed.is_trusted:
         trusted.save(reviewed.path.parent, reviewed.contents)
-    _update_sandboxes(reviewed.path.parent, reviewed.contents.text)
+    _update_sandboxes(reviewed.path.parent)
 
 
 def revoke() -> Path:
     """Stop obeying the file, and take back its grants."""
-    root = store.project_root()
+    root = _roots_here().trusted
     trusted.revoke(root)
-    _update_sandboxes(root, "")
+    _update_sandboxes(root)
+    if trusted.load(shared := _roots_here().trusted):
+        events.warn(
+            f"this worktree now follows {shared / file.NAME}; `sbx trust --revoke` again ends that too"
+        )
     return root / file.NAME
 
 
@@ -168,17 +186,24 @@ def _check_servers(grants: list[str]) -> None:
         require_server(grant.partition(":")[0].strip())
 
 
-def _update_sandboxes(root: Path, text: str) -> None:
+def _followers(sandboxes: list[SandboxRecord], root: Path) -> Iterator[tuple[SandboxRecord, str]]:
+    """Those of this folder, and of the worktrees and tasks that share its trust. Each with its text."""
+    for each in sandboxes:
+        if str(root) == each.users_folders[0] or (each.checkout and root == trusted.roots_of(each).trusted):
+            yield each, trusted.text_for(each)
+
+
+def _update_sandboxes(root: Path) -> None:
     """Reaches every sandbox even if one fails. Running it again finishes what was left."""
     errors = []
-    for sandbox in (each for each in store.sandboxes() if each.project == str(root)):
+    for sandbox, text in _followers(store.sandboxes(), root):
         if follows_a_file(sandbox) and not Applied.of(sandbox).follows_exactly(text):
             try:
                 reconcile(sandbox, Spec(project_file=text, start=False))
             except SbxError as error:
                 message = f'sandbox "{sandbox.name}" does not follow the file yet: {error.message}'
                 errors.append(SbxError(message, f"{error.hint}; then `sbx trust` again"))
-    for stub in (each for each in store.stubs() if each.project == str(root)):
+    for stub, text in _followers(store.stubs(), root):
         from sbx.remote.creation import follow_project_file
 
         try:

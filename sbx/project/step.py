@@ -74,13 +74,16 @@ class ProjectStep(Step):
     def fork(self, parent: SandboxRecord, child: SandboxRecord, inherit_grants: bool) -> None:
         if follows_a_file(parent):
             Applied.of(parent).store(child)
+        if parent.task and parent.checkout:  # the copy is no task, and must still hear of a revocation
+            child.checkout = str(trust.roots_of(parent).trusted)
 
     def withdraw(self, sandbox: SandboxRecord) -> None:
         if follows_a_file(sandbox):
             Applied().store(sandbox)  # so that `sbx trust` gives it the file's grants again
 
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
-        return {"project_file": f"{sandbox.project}/{file.NAME}" if Applied.of(sandbox).text else None}
+        path = trust.roots_of(sandbox).trusted / file.NAME
+        return {"project_file": str(path) if Applied.of(sandbox).text else None}
 
 
 def _user_defaults(sandbox: SandboxRecord) -> Defaults:
@@ -90,16 +93,20 @@ def _user_defaults(sandbox: SandboxRecord) -> Defaults:
 
 def _add_defaults(change: Change) -> None:
     """The spec goes over the trusted sbx.toml, which goes over the user's settings."""
-    root, user = Path(change.sandbox.project), _user_defaults(change.sandbox)
-    user.mount = [file.resolved_mount(each, root) for each in user.mount]
+    sandbox, user = change.sandbox, _user_defaults(change.sandbox)
+    roots = trust.roots_of(sandbox)
+    root = roots.trusted
+    user.mount = [file.resolved_mount(each, Path(sandbox.users_folders[0])) for each in user.mount]
     trusted = trust.checked(root)
+    if not (trusted.text or sandbox.task):
+        _explain_doubted_link(root)
     project = trusted.contents(root)
     change.guest_only = project.guest_only
     project.allow = []  # they are stored under a source of their own
     for each in () if remotes.client_folder(root) else (user, project):
-        each.publish = [text for text in each.publish if can_publish(text, change.spec)]
+        each.publish = [text for text in each.publish if not sandbox.task and can_publish(text, change.spec)]
     change.defaults = layered(Defaults, user, project)
-    stricter = _untrusted_restrictions(root, change.spec, change.defaults, has_trusted=bool(trusted.text))
+    stricter = _untrusted_restrictions(roots, change.spec, change.defaults, has_trusted=bool(trusted.text))
     change.denied, change.restrictions = stricter.deny, effects(stricter)
     merged = layered(Options, change.defaults, stricter, change.spec)
     if merged.workspace not in (None, "sync") or remotes.client_folder(root):
@@ -107,16 +114,27 @@ def _add_defaults(change: Change) -> None:
     change.spec = replace(change.spec, **asdict(merged), project_file=trusted.text)
 
 
-def _untrusted_restrictions(root: Path, flags: Options, defaults: Defaults, has_trusted: bool) -> ProjectFile:
+def _explain_doubted_link(root: Path) -> None:
+    checkout, planter = store.main_checkout(root)
+    if checkout and planter and trust.load(checkout):
+        events.warn(
+            f'this worktree does not share the trust of {checkout}, since sandbox "{planter.name}" could '
+            "have forged the link between them; `sbx trust` trusts it by itself"
+        )
+
+
+def _untrusted_restrictions(
+    roots: trust.Roots, flags: Options, defaults: Defaults, has_trusted: bool
+) -> ProjectFile:
     is_undecided = not has_trusted and (flags.workspace or defaults.workspace) is None
-    contents = trust.unreviewed_if_readable(root, decides_workspace=is_undecided)
+    contents = trust.unreviewed_if_readable(roots, decides_workspace=is_undecided)
     stricter = file.restrictions_of(contents or ProjectFile(), defaults)
     for key in ("workspace", "git", "preset", "max_lifetime"):
         if getattr(flags, key):
             setattr(stricter, key, getattr(ProjectFile(), key))
     _announce_restrictions(stricter)
     if has_trusted or not (contents and file.only_restricts(contents)):
-        trust.warn_if_untrusted(root)
+        trust.warn_if_untrusted(roots)
     return stricter
 
 
@@ -162,8 +180,8 @@ def _add_denials(change: Change) -> None:
 def _read_unreviewed_file(change: Change) -> None:
     """Of its restrictions, only `deny` and `hide` can reach a sandbox that exists."""
     sandbox = change.sandbox
-    root, applied = Path(sandbox.project), Applied.of(sandbox)
-    contents = trust.unreviewed_if_readable(root)
+    root, roots, applied = Path(sandbox.project), trust.roots_of(sandbox), Applied.of(sandbox)
+    contents = trust.unreviewed_if_readable(roots)
     for host in contents.deny if contents else ():
         if (line := effects(ProjectFile(deny=[host]))[0]) not in applied.restrictions:
             change.denied.append(host)
@@ -177,7 +195,7 @@ def _read_unreviewed_file(change: Change) -> None:
     change.hide += _hidden_by(contents or ProjectFile())
     if contents and is_in_force(contents, applied):
         return
-    trust.warn_if_untrusted(root)
+    trust.warn_if_untrusted(roots)
     stricter = file.restrictions_of(contents or ProjectFile(), Options(workspace=sandbox.workspace))
     if stricter.workspace:
         events.warn(
@@ -203,7 +221,7 @@ def compare_files(change: Change, text: str) -> None:
 
     change.dropped = only_in(old, new)
     # A fork gets no grant that it was not given by hand, and a host port can lead to one sandbox only.
-    added = Options() if sandbox.parent else only_in(new, old)
+    added = Options() if sandbox.parent or sandbox.is_check else only_in(new, old)
     ports = added.publish if sandbox.primary else []
     include = new.include if sandbox.workspace == "sync" and new.include != old.include else []
     change.spec = replace(change.spec, secret=added.secret, mcp=added.mcp, publish=ports, include=include)
@@ -215,11 +233,13 @@ def _server(grant: str) -> str:
 
 def _set_rules(change: Change) -> None:
     project = file.parse(change.spec.project_file or "", Path(change.sandbox.project))
-    set_rules(change.sandbox, "project", project.allowed, [*project.deny, *change.denied])
+    # A check runs an agent's code, and what was taken from it for that must not come back.
+    allowed = [] if change.sandbox.is_check and not change.new else project.allowed
+    set_rules(change.sandbox, "project", allowed, [*project.deny, *change.denied])
 
 
 def _set_presets(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
-    if old.preset == new.preset:
+    if old.preset == new.preset or sandbox.is_check:
         return
     wanted = presets.checked(new.preset)
     with recorded(sandbox) as stored:

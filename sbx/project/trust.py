@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -21,6 +22,7 @@ from sbx.policy import presets
 from sbx.policy.rules import RuleSpec
 from sbx.project import file
 from sbx.project.file import ProjectFile
+from sbx.sandbox.record import SandboxRecord
 
 _WORDING = {key: flag.effect for key, flag in OPTION_FLAGS.items() if flag.effect} | {
     "guest_only": "keeps folders named {} on the guest's disk",
@@ -83,6 +85,31 @@ def load(root: Path) -> Trusted | None:
         return None
 
 
+class Roots(NamedTuple):
+    """Where a sandbox's sbx.toml is. The two differ only for a linked worktree."""
+
+    # The folder whose trusted copy applies, and where its relative mounts start.
+    trusted: Path
+    # The folder with the file as it is now, which can only restrict.
+    current: Path
+
+
+def roots_of(sandbox: SandboxRecord) -> Roots:
+    """A worktree has its main checkout's trust, unless the user has trusted it by itself."""
+    *nearer, main = map(Path, sandbox.users_folders)
+    trusted = next((each for each in nearer if _path(each).exists()), main)
+    return Roots(trusted, next((each for each in nearer if os.path.lexists(each / file.NAME)), trusted))
+
+
+def text_for(sandbox: SandboxRecord) -> str:
+    return (load(roots_of(sandbox).trusted) or Trusted()).text
+
+
+def contents_for(sandbox: SandboxRecord) -> ProjectFile:
+    root = roots_of(sandbox).trusted
+    return (load(root) or Trusted()).contents(root)
+
+
 def save(root: Path, trusted: Trusted) -> None:
     trusted.save(_path(root))
     _Folder(identity=_identity(root)).save(_folder_path(root))
@@ -119,18 +146,18 @@ def checked(root: Path) -> Trusted:
     return trusted
 
 
-def unreviewed(root: Path) -> ProjectFile | None:
+def unreviewed(roots: Roots) -> ProjectFile | None:
     """The file, if there is one and it is not the trusted one."""
-    text, trusted = file.read_text(root), load(root)
-    return None if text is None or (trusted and trusted.text == text) else file.parse(text, root)
+    text, trusted = file.read_text(roots.current), load(roots.trusted)
+    return None if text is None or (trusted and trusted.text == text) else file.parse(text, roots.current)
 
 
-def unreviewed_if_readable(root: Path, *, decides_workspace: bool = False) -> ProjectFile | None:
+def unreviewed_if_readable(roots: Roots, *, decides_workspace: bool = False) -> ProjectFile | None:
     """A mistake elsewhere in the file must not let a run start without its `deny`, `hide` or clone."""
     text = ""
     try:
-        text = file.read_text(root) or ""
-        return unreviewed(root)
+        text = file.read_text(roots.current) or ""
+        return unreviewed(roots)
     except (SbxError, OSError) as error:
         if re.search(r"""^\s*["']?(deny|hide)\b""", text, re.MULTILINE | re.IGNORECASE):
             message = f"what {file.NAME} denies or hides cannot be applied: {error}"
@@ -143,10 +170,10 @@ def unreviewed_if_readable(root: Path, *, decides_workspace: bool = False) -> Pr
         return None  # `warn_if_untrusted` names the error
 
 
-def warn_if_untrusted(root: Path) -> None:
-    trusted = load(root)
+def warn_if_untrusted(roots: Roots) -> None:
+    trusted = load(roots.trusted)
     try:
-        text = file.read_text(root)
+        text = file.read_text(roots.current)
     except (SbxError, OSError) as error:
         events.warn(f"{error}; {'the copy that you trusted applies' if trusted else 'it has no effect'}")
         return
@@ -154,6 +181,11 @@ def warn_if_untrusted(root: Path) -> None:
         events.warn(f"{file.NAME} grants nothing until you have reviewed it: sbx trust")
     elif trusted and text is None:
         events.warn(f"{file.NAME} is gone, but the copy that you trusted applies until `sbx trust --revoke`")
+    elif trusted and text != trusted.text and roots.current != roots.trusted:
+        events.warn(
+            f"this worktree's {file.NAME} is not the one that you trusted in {roots.trusted}, "
+            "which applies until you review this one: sbx trust"
+        )
     elif trusted and text != trusted.text:
         events.warn(
             f"{file.NAME} has changed; the copy that you trusted applies until you review it: sbx trust"

@@ -89,26 +89,28 @@ def _portable(options: Options, project: Path) -> Options:
     return replace(options, mcp=[], publish=[], from_=source, hide=hide)
 
 
-def _trusted(project: Path) -> trust.Trusted:
-    return trust.load(project) or trust.Trusted()
-
-
-def with_defaults(options: Options, project: Path, use_defaults: bool) -> Options:
+def with_defaults(options: Options, planned: SandboxRecord, use_defaults: bool) -> Options:
     if not use_defaults:
         return options
-    trusted, stricter = _trusted(project).contents(project), Options(hide=_hidden_without_trust(project))
-    return layered(Options, load_settings().defaults(), trusted, stricter, options)
+    trusted, stricter = trust.contents_for(planned), Options(hide=_hidden_without_trust(planned))
+    merged = layered(Options, load_settings().defaults(), trusted, stricter, options)
+    return replace(merged, publish=options.publish) if planned.task else merged
 
 
-def _hidden_without_trust(project: Path) -> list[str]:
+def _hidden_without_trust(sandbox: SandboxRecord) -> list[str]:
     """The other machine reports a file that cannot be read."""
-    return file.restrictions_of(trust.unreviewed_if_readable(project) or file.ProjectFile(), Options()).hide
+    contents = trust.unreviewed_if_readable(trust.roots_of(sandbox))
+    return file.restrictions_of(contents or file.ProjectFile(), Options()).hide
 
 
-def _hidden_by_file(project: Path) -> list[str]:
+def _hidden_by_file(sandbox: SandboxRecord) -> list[str]:
     """The copy is sent before a sandbox that exists there takes these up."""
-    trusted = _trusted(project).contents(project)
-    return [*file.restrictions_of(trusted, Options()).hide, *_hidden_without_trust(project)]
+    trusted = trust.contents_for(sandbox)
+    return [*file.restrictions_of(trusted, Options()).hide, *_hidden_without_trust(sandbox)]
+
+
+def _globs(hide: Iterable[str], sandbox: SandboxRecord) -> list[str]:
+    return [normal_glob(each, sandbox.project, *sandbox.users_folders) for each in hide]
 
 
 def _keys(
@@ -152,20 +154,21 @@ def _provider_here(
 @contextlib.contextmanager
 def prepared(
     server: Server,
-    project: Path,
+    sandbox: SandboxRecord,
     merged: Options,
     agents: list[str],
     held: Iterable[str] = (),
     new: bool = True,
 ) -> Iterator[Server]:
-    """Send all that the other machine needs. Yields the server with the loans."""
+    """Send all that the other machine needs for this sandbox. Yields the server with the loans."""
+    project = Path(sandbox.project)
     keys, variables = _keys(server.address, project, merged, agents, [*merged.secret, *held])
     wanted = [*merged.secret, *held, *(keys if merged.auth != "login" else ())]
     server = server.using(project=project)
     server.call(served.prepare, variables)
-    mirror.send_settings(server, project)
+    mirror.send_settings(server, sandbox)
     if merged.workspace != "none":
-        for why, left in mirror.send_project(server, project, merged.hide).items():
+        for why, left in mirror.send_project(server, project, _globs(merged.hide, sandbox)).items():
             if new:
                 events.warn(f"not carried: {some(left)} ({why})")
     for name in (each for each in dict.fromkeys(agents) if each in profile.sources()):
@@ -198,8 +201,8 @@ def _grant(change: Change) -> None:
 def making(call: Call) -> Iterator[Any]:
     given, address, kind = call.arguments, call.host.address, route_of(call.function).via
     project, flags = given.get("project") or store.project_root(), given["options"]
-    use_defaults = given.get("use_defaults", True)
-    merged, options = with_defaults(flags, project, use_defaults), _portable(flags, project)
+    use_defaults, planned = given.get("use_defaults", True), store.planned_for(project, given.get("task"))
+    merged, options = with_defaults(flags, planned, use_defaults), _portable(flags, project)
     loans.allow(address, flags.secret)
     McpStep().check(_change(SandboxRecord(id="planned", name="", project="", workspace="none"), merged))
     wanted = Wanted(given["name"], options, merged, project, kind)
@@ -210,17 +213,17 @@ def making(call: Call) -> Iterator[Any]:
             held, own = loans.held_by(stub), stubs.is_own(stub)
             # Its creation can finish there after the command here was interrupted.
             is_granted = before.sandbox.parent or (stub.folder / _GRANTED).exists()
-            is_same = before.project_file == _trusted(project).text and stub.project == str(project)
+            is_same = before.project_file == trust.text_for(stub) and stub.project == str(project)
             is_first = is_same and not is_granted
-            project = Path(stub.project) if own else project
+            planned = stub if own else planned
             merged = replace(
                 merged if is_first else flags,
                 agent=flags.agent or before.sandbox.agent,
-                hide=[*stubs.hidden(stub), *([*flags.hide, *_hidden_by_file(project)] if own else ())],
+                hide=[*stubs.hidden(stub), *([*flags.hide, *_hidden_by_file(planned)] if own else ())],
                 workspace=stub.workspace if own else "none",
             )
         agents = [merged.agent] if merged.agent and given.get("with_agent", True) else []
-        with prepared(server, project, merged, agents, held, new=not before) as server:
+        with prepared(server, planned, merged, agents, held, new=not before) as server:
             changes = {"name": placed.name, "options": placed.options}
             arguments = {key: value for key, value in (given | changes).items() if key != "project"}
             try:
@@ -229,8 +232,8 @@ def making(call: Call) -> Iterator[Any]:
             finally:
                 call.host.placed(server, placed.name)
         found = server.call(served.describe, ready.id)
-        hidden = [normal_glob(each, str(project)) for each in merged.hide]
-        stub = stubs.record(address, found, hidden if ready.new else ())
+        hidden = _globs(merged.hide, planned) if ready.new else ()
+        stub = stubs.record(address, found, hidden, planned if ready.new else None)
         with contextlib.ExitStack() as afterwards:
             if kind == "temporary":
                 afterwards.callback(stubs.forget_if_gone, call.host, stub)
@@ -258,7 +261,7 @@ def make(call: Call) -> Any:
 def upgrade(call: Call) -> None:
     stubs.require_own(stub := stubs.find(server := call.server(), call.target))
     project, merged = Path(stub.project), Options(workspace=stub.workspace, hide=stubs.hidden(stub))
-    with prepared(server, project, merged, [], loans.held_by(stub), new=False) as server:
+    with prepared(server, stub, merged, [], loans.held_by(stub), new=False) as server:
         options = _portable(call.arguments["options"], project)
         call.changed(name=stubs.remote_id(stub), options=options).on(server)
     stubs.connect(stub)
@@ -267,7 +270,8 @@ def upgrade(call: Call) -> None:
 @handler("start_trial")
 def start_trial(call: Call) -> Any:
     project, flags = call.arguments.get("project") or store.project_root(), call.arguments["options"]
-    merged, plan = replace(with_defaults(flags, project, True), workspace="clone"), call.arguments["plan"]
+    planned = store.planned_for(project)
+    merged, plan = replace(with_defaults(flags, planned, True), workspace="clone"), call.arguments["plan"]
     if flags.mcp:
         raise UsageError("attempts on another machine get no MCP server", "leave out --mcp")
     options, agents = _portable(flags, project), plan.agents or list(filter(None, [merged.agent]))
@@ -279,7 +283,7 @@ def start_trial(call: Call) -> Any:
     loans.allow(call.host.address, flags.secret)
 
     def start(server: Server, options: Options, needed: list[str], part: tuple[str, int] | None) -> Any:
-        with prepared(server, project, merged, needed, new=not part or part[1] == 1) as server:
+        with prepared(server, planned, merged, needed, new=not part or part[1] == 1) as server:
             return server.call(call.function, replace(plan, agents=agents), options, None, part)
 
     return call.host.start_trial(Wanted(None, options, merged, project, "create"), turns, start)
@@ -302,7 +306,7 @@ def follow_project_file(stub: SandboxRecord, text: str) -> None:
         client.reload(stub)
     project, sandbox_id = Path(stub.project), stubs.remote_id(stub)
     server = remote.host_at(str(stub.host)).server(sandbox_id).using(project=project)
-    mirror.send_settings(server, project)
+    mirror.send_settings(server, stub)
     wanted = file.parse(text, project).secret
     offered = loans.offer(server.address, change.spec.secret)
     with loans.explaining(server.address, wanted):

@@ -269,7 +269,7 @@ def exchange(call: Call) -> Any:
     finally:
         try:
             if stub.workspace == "clone":
-                mirror.send_settings(server, Path(stub.project))
+                mirror.send_settings(server, stub)
                 mirror.send_project(server, Path(stub.project), stubs.hidden(stub))
                 pulled = {each.path: each.pulled for each in Workspace.of(stub).repositories}
                 server.call(served.set_pulled, stubs.remote_id(stub), pulled)

@@ -176,20 +176,25 @@ def open_original(project: Path, record: Repository) -> Iterator[HostRepository]
         yield source
 
 
-def send_settings(server: Server, project: Path) -> None:
-    if trusted := trust.load(project):
-        trust.check_folder(project, trusted)
+def send_settings(server: Server, sandbox: SandboxRecord) -> None:
+    """For a stub, or a planned sandbox. A worktree's copy gets the trust of its main checkout."""
+    project, roots = Path(sandbox.project), trust.roots_of(sandbox)
+    if trusted := trust.load(roots.trusted):
+        trust.check_folder(roots.trusted, trusted)
+    # That machine cannot tell a task's worktree, from which only the task itself may save a set-up.
+    shares_set_up = sandbox.task or sandbox.project in sandbox.users_folders
     defaults = msgspec.to_builtins(
         load_settings().defaults(),
         enc_hook=lambda unit: f"{unit}B" if isinstance(unit, Size) else f"{unit:f}s",
     )
     source = remotes.Origin(
         path=str(project),
+        checkout=sandbox.checkout if shares_set_up else None,
         defaults={key: value for key, value in defaults.items() if value is not None},
         locks=devcontainer.lock_files(project),
     )
     text = trusted.text if trusted else None
-    server.using(project=project).call(set_origin, source, text, file.read_text(project))
+    server.using(project=project).call(set_origin, source, text, file.read_text(roots.current))
 
 
 def send_project(server: Server, root: Path, hide: Sequence[str]) -> seed.Omissions:

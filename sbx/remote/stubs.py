@@ -54,18 +54,26 @@ def on_host(address: str | None) -> list[SandboxRecord]:
     return [each for each in store.stubs() if each.host == address]
 
 
-def record(address: str, found: served.Description, hide: Sequence[str] = ()) -> SandboxRecord:
-    """Make or refresh the stub. Whatever the other machine says, what was hidden from it stays so."""
+def record(
+    address: str, found: served.Description, hide: Sequence[str] = (), planned: SandboxRecord | None = None
+) -> SandboxRecord:
+    """Make or refresh the stub. Whatever the other machine says, what was hidden from it stays so.
+
+    Whose trust it shares is this machine's word too: that of `planned`, for one that was just made.
+    """
     theirs = found.sandbox
     was_sent = theirs.workspace == "none" or found.path in remotes.load().projects.get(address, ())
     own = was_sent and found.key == key_of(found.path)
     earlier = store.lookup(id_of(address, theirs.id))
+    known = (planned or earlier or store.planned_for(found.path)) if own else None
     stub = SandboxRecord(
         id=id_of(address, theirs.id),
         host=address,
         name=checked_name(theirs.name),
         project=found.path if own else f"{address}:{found.path}",
         guest_path=theirs.guest_root,
+        checkout=known.checkout if known else None,
+        task=known.task if known else None,
         workspace="none" if theirs.workspace == "none" else "clone",
         created=theirs.created,
         primary=theirs.primary,

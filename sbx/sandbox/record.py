@@ -48,6 +48,8 @@ class TaskRef(msgspec.Struct, frozen=True):
     project: str
     # Whether it checks the task's work before that lands. No agent runs in it, but an agent wrote its files.
     is_check: bool = False
+    # Whether it starts from another task's branch, which an agent wrote.
+    is_stacked: bool = False
 
 
 class SandboxRecord(Document, kw_only=True):
@@ -83,8 +85,10 @@ class SandboxRecord(Document, kw_only=True):
     # Whether its writes to the outside are refused, and kept as proposed actions.
     holds_writes: bool = False
     max_lifetime: float | None = None
-    # Where the project was before it was moved. The guest keeps that path, since its files refer to it.
+    # Where the guest has a project that was moved, or a linked worktree. Its files refer to that path.
     guest_path: str | None = None
+    # If `project` is a linked worktree: the main checkout, whose trust and saved set-up it shares.
+    checkout: str | None = None
     task: TaskRef | None = None
     # Whether all its authority was taken away. A task then no longer inherits from its project.
     is_cut_off: bool = False
@@ -118,6 +122,20 @@ class SandboxRecord(Document, kw_only=True):
     def guest_root(self) -> str:
         """Where the workspace is in the guest."""
         return "/workspace" if self.workspace == "none" else self.guest_path or self.project
+
+    @property
+    def users_folders(self) -> list[str]:
+        """The folders of the project that the user works in, the nearest first. A task's worktree is none."""
+        if not self.checkout:
+            return [self.project]
+        if self.task:
+            return [self.task.project, self.checkout]
+        is_a_tasks = Path(self.project).is_relative_to(paths.worktrees_dir())
+        return [self.checkout] if is_a_tasks else [self.project, self.checkout]
+
+    @property
+    def is_check(self) -> bool:
+        return bool(self.task and self.task.is_check)
 
     @property
     def is_live(self) -> bool:

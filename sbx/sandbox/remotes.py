@@ -84,6 +84,8 @@ client_project: ContextVar[Path | None] = ContextVar("project", default=None)
 class Origin(Document, kw_only=True):
     # The project's place on the client, and so in its guests.
     path: str = ""
+    # The main checkout there, if it is a linked worktree.
+    checkout: str | None = None
     # The client's settings for new sandboxes, as in config.toml.
     defaults: dict[str, Any] = {}
     # The lock files of its devcontainers. The copy lacks one that git ignores.

@@ -1,7 +1,7 @@
 """How a subject takes part in making, changing, showing and removing a sandbox."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,8 @@ class Change(msgspec.Struct, kw_only=True):
     # Where a new sandbox's set-up is saved, if it may be, and whether the sandbox starts from that.
     saved_set_up: Path | None = None
     is_warm: bool = False
+    # While it is open, other new sandboxes with the same inputs wait for this one's set-up.
+    set_up_lock: ExitStack = msgspec.field(default_factory=ExitStack)
     # By path, the digests of the files that the set-up is likely to read.
     inputs: dict[str, str] = {}
 

@@ -15,7 +15,7 @@ from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError
 from sbx.base.files import is_locked, locked
 from sbx.base.values import checked_name
 from sbx.sandbox import remotes
-from sbx.sandbox.record import SandboxRecord, folder_of, is_stub
+from sbx.sandbox.record import SandboxRecord, TaskRef, folder_of, is_stub
 
 _TRASH_ENTRY = re.compile(r"([0-9]+)-(.+)")
 # File times lag behind the clock, and some file systems round them.
@@ -88,10 +88,13 @@ def _worktree_links(folder: Path) -> list[Path]:
     return [entry, git_dir / "gitdir"] if git_dir.parent.name == "worktrees" and named == str(entry) else []
 
 
-def _possible_planter(files: list[Path], known: list[SandboxRecord]) -> SandboxRecord | None:
+def _possible_planter(
+    files: list[Path], known: list[SandboxRecord], shared_git: Path | None = None
+) -> SandboxRecord | None:
     """A sandbox that could write one of these through a mount when it last changed.
 
-    No guest can set that time. A synced guest cannot write them at all.
+    No guest can set that time. A synced guest cannot write them at all. `shared_git` is a git folder, which
+    is mounted with each of its worktrees.
     """
     lives = [(each, float("inf")) for each in known] + [(each, each.removed / 1e9) for each in in_trash()]
     for path in files:
@@ -102,9 +105,43 @@ def _possible_planter(files: list[Path], known: list[SandboxRecord]) -> SandboxR
             writable = [each.host for each in sandbox.mounts if not each.read_only]
             if sandbox.workspace == "mount":
                 writable.append(sandbox.project)
+                if shared_git and shared_git.parent == _linked_checkout(Path(sandbox.project)):
+                    writable.append(str(shared_git))
             if any(map(path.is_relative_to, writable)):
                 return sandbox
     return None
+
+
+def _linked_checkout(folder: Path) -> Path | None:
+    """None also for a worktree of a bare repository, or of a submodule."""
+    if not (links := _worktree_links(folder)):
+        return None
+    git_dir = links[1].parent
+    common = Path(os.path.realpath(git_dir / _first_line(git_dir / "commondir")))
+    return common.parent if common == git_dir.parent.parent and common.name == ".git" else None
+
+
+def main_checkout(folder: Path) -> tuple[Path | None, SandboxRecord | None]:
+    """The checkout that a linked worktree belongs to, and a sandbox that may have forged that link."""
+    if not ((checkout := _linked_checkout(folder)) and (links := _worktree_links(folder))):
+        return None, None
+    return checkout, _possible_planter(links, scan()[0], checkout / ".git")
+
+
+def checkout_for(project: Path | str, task: TaskRef | None = None) -> str | None:
+    """For a new sandbox's record. sbx made a task's worktree itself, so that link needs no check."""
+    if remotes.client_folder(project):
+        return None  # the client sends its trust with the copy
+    checkout, planter = main_checkout(Path(task.project if task else project))
+    if checkout and not planter:
+        return str(checkout)
+    return task.project if task else None
+
+
+def planned_for(project: Path | str, task: TaskRef | None = None) -> SandboxRecord:
+    """Stands in for a sandbox that is yet to be made there."""
+    checkout = checkout_for(project, task)
+    return SandboxRecord(id="planned", name="planned", project=str(project), task=task, checkout=checkout)
 
 
 def catalogue_lock() -> contextlib.AbstractContextManager[None]:

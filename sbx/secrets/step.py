@@ -125,20 +125,23 @@ def _copy(change: Change, path: str, placeholders: dict[str, str]) -> tuple[str,
     from sbx.secrets import env_file
 
     sandbox = change.sandbox
-    actual = os.path.normpath(os.path.join(sandbox.project, path))
     if sandbox.workspace == "mount":
         raise UsageError(
             "in a mount, the guest cannot have an env file of its own", "use -e, or --workspace sync"
         )
-    if not (inside := nofollow.below(actual, sandbox.project)):
+    folders = sandbox.users_folders
+    named = (nofollow.below(os.path.normpath(os.path.join(top, path)), top) for top in folders)
+    if not (inside := next(filter(None, named), None)):
         raise UsageError(f"{path} is outside the project", "copy it into the project as .env")
+    # Git ignores such a file, so a worktree mostly lacks it.
+    actual = next(filter(os.path.lexists, (f"{top}/{inside}" for top in folders)), f"{folders[0]}/{inside}")
     if (content := nofollow.read(actual, _MAX_SIZE)) is None:
         raise SbxError(
             f"{actual} is not a readable file of at most 1M", "check the path; a link is not followed"
         )
     # Or the copy would flow back, and replace the real one.
     hidden = SecretFilter(sandbox.project, sandbox.hide, load_settings().files.show)
-    is_tracked = bool(git.blobs([sandbox.project], [actual]))
+    is_tracked = bool(git.blobs([sandbox.project], [f"{sandbox.project}/{inside}"]))
     if is_tracked and sandbox.workspace == "clone":
         raise UsageError(
             f"git tracks {inside}, so the clone has it, and a copy would be pulled as a change",

@@ -14,7 +14,7 @@ from sbx.config.settings import Defaults, layered, load_settings
 from sbx.lifecycle import listing
 from sbx.lifecycle import operations as lifecycle
 from sbx.programs import operations as programs
-from sbx.project import trust
+from sbx.project import file, trust
 from sbx.sandbox import remotes, store
 from sbx.sandbox.record import TaskRef
 from sbx.tasks import record, removal, worktrees
@@ -32,8 +32,12 @@ def check_prompt(prompt: str) -> None:
 
 
 def defaults_of(project: str) -> Defaults:
-    trusted = trust.load(Path(project)) or trust.Trusted()
-    return layered(Defaults, load_settings().defaults(), trusted.contents(Path(project)))
+    """With the restrictions of an untrusted sbx.toml, which a task's own flags would override."""
+    planned = store.planned_for(project)
+    trusted = layered(Defaults, load_settings().defaults(), trust.contents_for(planned))
+    is_undecided = not (trust.text_for(planned) or trusted.workspace)
+    unreviewed = trust.unreviewed_if_readable(trust.roots_of(planned), decides_workspace=is_undecided)
+    return layered(Defaults, trusted, file.restrictions_of(unreviewed or file.ProjectFile(), trusted))
 
 
 def usual_agent(project: str) -> str | None:
@@ -133,7 +137,10 @@ def _make(task: Task, options: Options) -> Task:
         worktrees.add(task.project, task.worktree, task.base, task.branch if task.is_synced else None)
         wanted = replace(options, workspace="sync" if task.is_synced else "clone")
         made = lifecycle.create(
-            task.sandbox, wanted, project=Path(task.worktree), task=TaskRef(task.name, task.project)
+            task.sandbox,
+            wanted,
+            project=Path(task.worktree),
+            task=TaskRef(task.name, task.project, is_stacked=(task.target or "").startswith("sbx/")),
         )
     except BaseException as error:
         if isinstance(error, CannotSyncError):

@@ -75,8 +75,7 @@ def folder_of(project: str) -> Path:
 
 
 def worktrees_of(project: str) -> Path:
-    """Beside sbx's data folder, since no project may lie inside that."""
-    return paths.data_dir().parent.resolve() / "sbx-tasks" / _key(project)
+    return paths.worktrees_dir() / _key(project)
 
 
 def everyone(project: str | None = None) -> list[Task]:

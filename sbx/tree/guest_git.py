@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -165,6 +165,8 @@ class GuestGit:
         self._opened: dict[str, tuple[str, Repository]] = {}
         # The identities of those that were seen with packed refs.
         self._packed: set[str] = set()
+        # Where the hooks of a disowned repository wait for the next one, and its `core.hooksPath`.
+        self._hooks, self._hooks_path = f"{self._folder.spool}/hooks", ""
 
     def call(self, name: str, args: dict[str, Any], file: IO[bytes]) -> tuple[object, bool]:
         """`file` has what came with the call. Returns the result, and whether `file` now goes with that."""
@@ -212,7 +214,22 @@ class GuestGit:
         made = self._repository(self._work_tree(path), f"{self._work_tree(path)}/.git")
         made.env = self._env
         made.git("init", "-q", "--template=", f"--object-format={format}")
+        if not path and os.path.isdir(self._hooks):
+            os.rename(self._hooks, f"{made.git_dir}/hooks")
+        if not path and self._hooks_path:
+            made.git("config", "--local", "core.hooksPath", self._hooks_path)
         self._write(f"{made.git_dir}/hooks/", b"")
+
+    def disown(self, paths: Iterable[str]) -> None:
+        """Delete these repositories. The top one's hooks, which a set-up installed, are kept for `create`."""
+        with contextlib.suppress(GitError, OSError):
+            top = self._open("", anew=True)
+            self._hooks_path = os.fsdecode(top.attempt("config", "--local", "core.hooksPath").stdout).strip()
+            os.rename(f"{top.git_dir}/hooks", self._hooks)
+        for path in paths:
+            self.remove(path)
+        for removed in glob.glob(f"{glob.escape(self._folder.spool)}/git-*"):
+            shutil.rmtree(removed, ignore_errors=True)
 
     def remove(self, path: str) -> None:
         self._opened.pop(path, None)

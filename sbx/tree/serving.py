@@ -52,9 +52,29 @@ class Server:
         self._replica = Replica(folder, stored.get("base", {}), Watches(), self._places, self._sees)
         self._replica.identities = stored.get("identities", {})
         self._git = GuestGit(self._replica, scope["tag"])
-        self._unsaved = False
+        self._tag, self._unsaved = scope["tag"], False
         # The child that saves in the background, and the pipe on which it awaits the host's word.
         self._saver: tuple[int, BinaryIO] | None = None
+        if "tag" in stored and stored["tag"] == scope.get("inherits_from"):
+            self._disown()
+
+    def _disown(self) -> None:
+        """This disk is a saved set-up of another folder. Nothing of that one's may pass for the guest's work.
+
+        Its files count as agreed, so the host replaces or deletes them. Its repositories go, and the host
+        seeds new ones. The index then has this sandbox's tag, so it happens once, also after a rollback.
+        """
+        replica = self._replica
+        changed = {path: each for path, each in replica.changes().items() if path in replica.base}
+        replica.agree({path: each for path, each in changed.items() if not versions.is_held(each)})
+        replica.reported.clear()
+        replica.look_again(trees=[""])
+        self._git.disown({"", *self._agreed})
+        self._places.repositories.clear()
+        self._places.forget()
+        self._agreed = {}
+        self._recent.unlink(missing_ok=True)
+        self._write_index(lambda: True)
 
     def _load(self) -> dict[str, Any]:
         """Without an index nothing is known to be agreed, and so nothing gets deleted or replaced."""
@@ -221,7 +241,7 @@ class Server:
     def _write_index(self, host_has_flushed: Callable[[], bool]) -> None:
         """The files go to disk first: the index must never be ahead of them."""
         folder, draft = self._folder, self._index.with_suffix(".draft")
-        stored = {"format": _FORMAT, "top": os.fstat(folder.root).st_ino}
+        stored = {"format": _FORMAT, "top": os.fstat(folder.root).st_ino, "tag": self._tag}
         tables = {"base": self._replica.base, "known": folder.known, "identities": self._replica.identities}
         draft.write_text(json.dumps({**stored, **tables, "repositories": self._agreed}))
         folder.flush()

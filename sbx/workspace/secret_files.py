@@ -59,9 +59,9 @@ def plainly_public(name: str, content: bytes | None) -> bool:
     return bool(blocks) and all(b"CERTIFICATE" in block or b"PUBLIC" in block for block in blocks)
 
 
-def normal_glob(glob: str, project: str) -> str:
-    """Convert a glob, or a path as a shell spells it, to a .gitignore line."""
-    if inside := below(glob, project):
+def normal_glob(glob: str, *checkouts: str) -> str:
+    """Convert a glob, or a path as a shell spells it in one of these folders, to a .gitignore line."""
+    if inside := next(filter(None, (below(glob, each) for each in checkouts)), None):
         glob = f"/{inside}"
     elif glob.startswith("./"):
         glob = glob[1:]

@@ -13,7 +13,7 @@ from sbx.base import events
 from sbx.base.errors import CannotSyncError, ConfirmationNeededError, NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line, some
 from sbx.config.settings import load_settings
-from sbx.sandbox import client, store
+from sbx.sandbox import client, remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Booted
 from sbx.sandbox.step import Change, Step
@@ -88,6 +88,8 @@ class WorkspaceStep(Step):
         }
         own = [path.removeprefix(f"{sandbox.project}/") for path in Booted.of(sandbox).dependencies]
         local = [f"The guest has its own {some(own)}, apart from yours."] if own else []
+        if sandbox.checkout and sandbox.guest_root == sandbox.checkout:
+            local.append(f"In the guest, this worktree is at {sandbox.guest_root}.")
         return [lines[sandbox.workspace], *local] + [
             f"Also shared: {each.host} at {each.guest}{', read-only' if each.read_only else ''}"
             for each in sandbox.mounts
@@ -165,6 +167,10 @@ class ShareStep(Step):
             )
 
 
+def _normalised(globs: Iterable[str], sandbox: SandboxRecord) -> list[str]:
+    return list(dict.fromkeys(normal_glob(each, sandbox.project, *sandbox.users_folders) for each in globs))
+
+
 def _wanted(change: Change) -> SandboxRecord:
     """The record with the spec's mounts and globs."""
     sandbox, spec = change.sandbox, change.spec
@@ -174,21 +180,23 @@ def _wanted(change: Change) -> SandboxRecord:
         if not (found := [each for each in kept if each.host in names or each.guest in names]):
             raise NotFoundError(f"{text} is not mounted", "`sbx mount ls` lists the mounts")
         kept = [each for each in kept if each not in found]
-    for glob in (normal_glob(each, sandbox.project) for each in spec.unhide):
+    for glob in _normalised(spec.unhide, sandbox):
         if glob not in globs:
             raise NotFoundError(f"{glob} is not among the hidden globs", "`sbx hide ls` lists them")
         globs.remove(glob)
     added = list(map(mounts.parse, spec.mount))
+    if sandbox.is_check:
+        added = [replace(each, read_only=True) for each in added]
     # Adding a mount again changes whether it is read-only.
     kept = [each for each in kept if replace(each, read_only=not each.read_only) not in added]
-    globs += [normal_glob(each, sandbox.project) for each in spec.hide]
+    globs += _normalised(spec.hide, sandbox)
     return replace(sandbox, mounts=list(dict.fromkeys(kept + added)), hide=list(dict.fromkeys(globs)))
 
 
 def _follow_file(change: Change) -> None:
     """Hide what sbx.toml adds. No glob is dropped here, or the agent could do so by editing the file."""
     sandbox, spec = change.sandbox, change.spec
-    added = [glob for glob in change.hide if normal_glob(glob, sandbox.project) not in sandbox.hide]
+    added = [glob for glob in change.hide if _normalised([glob], sandbox)[0] not in sandbox.hide]
     if not added:
         return
     globs = one_line(some(added))
@@ -245,12 +253,26 @@ def _check_places(sandbox: SandboxRecord, shared: list[str], by_name: list[str])
     mounts.check_guest_paths([each.guest for each in sandbox.mounts] + workspace)
 
 
+def _takes_checkouts_path(change: Change) -> bool:
+    """A set-up's files hold absolute paths, so it suits a worktree only at the main checkout's path.
+
+    With no set-up to share, the user's own worktree keeps its path. So does a mount, whose `.git` needs that.
+    """
+    sandbox, spec, defaults = change.sandbox, change.spec, change.defaults
+    has_set_up = spec.from_ or spec.devcontainer or (defaults and (defaults.packages or defaults.setup))
+    is_free = all(each.guest != sandbox.checkout for each in sandbox.mounts)
+    return bool(sandbox.workspace != "mount" and is_free and (sandbox.task or has_set_up))
+
+
 def _choose(change: Change) -> None:
     """Fill in what a new sandbox shares, if it may."""
     sandbox, options, wanted = change.sandbox, change.spec, _wanted(change)
     sandbox.git, sandbox.mounts, sandbox.hide = options.git or "rw", wanted.mounts, wanted.hide
     # A mount exposes more, so nothing implies one: an untrusted file can set `git`, or bloat the project.
     sandbox.workspace = options.workspace or "sync"
+    if _takes_checkouts_path(change):
+        origin = remotes.origin_of(sandbox.project)
+        sandbox.guest_path = (origin.checkout if origin else sandbox.checkout) or sandbox.guest_path
     extra = [mount.host for mount in sandbox.mounts]
     shared = [*extra] if sandbox.workspace == "none" else [*extra, sandbox.project]
     if sandbox.is_live and (git_dir := git.locate(sandbox.project)):
@@ -282,7 +304,7 @@ def _differing_flag(change: Change) -> str | None:
         if mounts.parse(text) not in sandbox.mounts:
             return f"--mount {text}"
     for glob in options.hide:
-        if normal_glob(glob, sandbox.project) not in sandbox.hide:
+        if _normalised([glob], sandbox)[0] not in sandbox.hide:
             return f"--hide {glob}"
     return None
 
@@ -332,6 +354,10 @@ class IncludeStep(Step):
     def apply(self, change: Change) -> None:
         sandbox, spec = change.sandbox, change.spec
         if change.new:
+            if sandbox.task and sandbox.workspace == "sync":
+                from sbx.workspace.sync import ignored_files
+
+                ignored_files.copy_to_task(sandbox, sandbox.task)
             return
         added, removed = _normalised(spec.include, sandbox), _normalised(spec.uninclude, sandbox)
         if spec.project_file is not None:
@@ -352,10 +378,6 @@ def require_sync(sandbox: SandboxRecord) -> None:
             f'include needs a synced project, and the workspace of "{sandbox.name}" is {sandbox.workspace}',
             _INSTEAD[sandbox.workspace],
         )
-
-
-def _normalised(globs: Iterable[str], sandbox: SandboxRecord) -> list[str]:
-    return list(dict.fromkeys(normal_glob(glob, sandbox.project) for glob in globs))
 
 
 def _store(change: Change, globs: list[str]) -> None:

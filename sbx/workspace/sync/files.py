@@ -117,6 +117,8 @@ class FileSync:
         self.moved = self.has_more = False
         # What the guest is to report in the next round, whatever its rules say.
         self.wanted: set[str] = set()
+        # Whether the guest's files are another folder's, so that it must keep none that does not cross.
+        self.is_inherited = False
         self._kept_folders: set[str] = set()
         # For each file with a git filter, the index's entry and the version of its content.
         self._stored: dict[str, tuple[git.Entry | None, str]] = {}
@@ -232,7 +234,8 @@ class FileSync:
     ) -> Step | None:
         base, guest = self._base(path), self.guest.version(path)
         is_wanted = guest != ABSENT and not versions.is_own(guest)
-        if base and guest == base and (host == ABSENT or how in (Treatment.HIDDEN, Treatment.WORKTREE)):
+        must_go = host == ABSENT or how in (Treatment.HIDDEN, Treatment.WORKTREE) or self.is_inherited
+        if base and guest == base and must_go:
             return Step(ABSENT, guest, host_wins=True)
         if base:
             forgotten.append(path)

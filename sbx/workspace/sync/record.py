@@ -85,6 +85,8 @@ class SyncState(SandboxDocument, NamesDocument, kw_only=True):
     identity: list[str] = []
     # Whether what was agreed is about another folder than the one that is there now.
     starts_over: bool = False
+    # If the guest began as a saved set-up of another folder: the tag of the sandbox that saved it.
+    inherits_from: str | None = None
     # Why nothing is being synced.
     problem: str | None = None
     # Why each of these paths or refs differs between the two sides.

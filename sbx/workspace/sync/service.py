@@ -75,6 +75,9 @@ class SyncService(Service):
                         state.turn = {}
                     state.armed, state.shut_down, state.rollbacks = True, False, rollbacks
                 await self._attempt(lambda session: None, strict=True)
+                if self._problem and state.inherits_from and not state.identity:
+                    # The guest still has the other folder's files, and would later lose what is done there.
+                    raise SbxError(f"the project cannot be synced: {self._problem}", "try --no-cache")
 
     async def opened(self) -> None:
         if self._active:

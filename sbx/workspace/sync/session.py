@@ -282,7 +282,8 @@ class Session:
             self._writer = self._closing.enter_context(contextlib.closing(Writer(folder, turn)))
             self._held = HeldChanges(sandbox, state.held)
             self._held.on_new = self.on_held
-            self._engine = self._connect(folder, settings, after_crash, keeps_base=not state.starts_over)
+            self._engine = self._connect(folder, settings, after_crash, state)
+            self._engine.files.is_inherited = bool(state.inherits_from and not state.identity)
             self._engine.undoubted = set(state.unsaved)
             self._engine.files.copies.on_new = self._conflict
             self._engine.files.wanted.update(self._held.changes)
@@ -293,15 +294,15 @@ class Session:
                 if (cache := json.loads(self._cache.read_bytes()))["format"] == _CACHE_FORMAT:
                     folder.known, self._engine.host.identities = cache["known"], cache["identities"]
 
-    def _connect(self, folder: Folder, settings: FileSettings, after_crash: bool, keeps_base: bool) -> Engine:
-        sandbox, ignore = self._sandbox, identity.global_ignore()
+    def _connect(self, folder: Folder, settings: FileSettings, after_crash: bool, state: SyncState) -> Engine:
+        sandbox, ignore, keeps_base = self._sandbox, identity.global_ignore(), not state.starts_over
         self._own_names, included = own_names(sandbox), project_paths.included(sandbox, settings)
         shown = [f"!{secret_files.normal_glob(each, sandbox.project)}" for each in settings.show]
         hidden = secret_files.SecretFilter(sandbox.project, sandbox.hide).globs
         in_guest = "\n".join([*secret_files.IGNORE_RULES, *shown, *hidden, ignore])
         scope = {"tag": sandbox.id[:8], "max_size": folder.max_size, "keeps_base": keeps_base}
         scope |= {"own_names": self._own_names, "ignore": in_guest, "include": included.rules}
-        scope["after_crash"] = after_crash
+        scope |= {"after_crash": after_crash, "inherits_from": state.inherits_from}
         guest = RemoteReplica(self._wire, folder, scope)
         paths = project_paths.ProjectPaths(sandbox, settings, folder, guest.base, self._own_names, ignore)
         host = Replica(folder, guest.base, self.watches, paths.places, paths.sees)
@@ -360,6 +361,7 @@ class Session:
             for _ in range(_MAX_ROUNDS):
                 if not self._engine.step(flush=True):
                     break
+            self._engine.files.is_inherited = False
             if survey or at_rest:
                 with contextlib.suppress(GitError):
                     self._worktrees = self._engine.guest.git("worktrees_with_work", list[str])[:_MAX_LISTED]

@@ -15,7 +15,7 @@ from sbx.remote import mirror, served, stubs
 from sbx.remote import operations as remote
 from sbx.remote.connection import key_of, place_of
 from sbx.remote.served import Description
-from sbx.sandbox import remotes, wire
+from sbx.sandbox import remotes, store, wire
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.remotes import Remotes
 from sbx.sandbox.routing import Route
@@ -56,7 +56,7 @@ def test_the_copy_follows_the_project_and_lacks_its_secrets(sbx, box, server):
     project, copy = sbx.project, box.top / "data/sbx-clients" / place_of(sbx.project)
 
     def send():
-        mirror.send_settings(server, project)
+        mirror.send_settings(server, store.planned_for(project))
         left_out = mirror.send_project(server, project, ["private"])
         expected = state(sbx, project)
         expected[0] = "\n".join(
@@ -92,10 +92,10 @@ def test_a_deny_that_is_added_to_an_ignored_project_file_arrives(sbx, box, serve
     for denied, is_ignored in ((["a.test"], was_ignored), (["a.test", "b.test"], True)):
         (sbx.project / ".gitignore").write_text("sbx.toml\n" if is_ignored else "")
         (sbx.project / "sbx.toml").write_text(f"deny = {denied}\n")
-        mirror.send_settings(server, sbx.project)
+        mirror.send_settings(server, store.planned_for(sbx.project))
         mirror.send_project(server, sbx.project, [])
         with using(box):
-            assert trust.unreviewed(copy).deny == denied
+            assert trust.unreviewed(trust.Roots(copy, copy)).deny == denied
     remote.host_at(HOST).close()
     wait_for(lambda: not list(copy.parents[1].glob(f"{copy.parent.name}*")))
 
@@ -103,7 +103,7 @@ def test_a_deny_that_is_added_to_an_ignored_project_file_arrives(sbx, box, serve
 def test_trust_lifts_an_untrusted_deny_once_the_file_is_the_trusted_one_again(sbx, box, server):
     (sbx.project / "sbx.toml").write_text(text := 'allow = "a.test"\n')
     sbx("trust", "--yes")
-    mirror.send_settings(server, sbx.project)
+    mirror.send_settings(server, store.planned_for(sbx.project))
     mirror.send_project(server, sbx.project, [])
     copy = box.top / "data/sbx-clients" / place_of(sbx.project)
     with using(box):
@@ -122,7 +122,7 @@ def test_a_build_there_knows_of_a_lock_file_that_the_copy_lacks(sbx, box, server
     sandbox, told = SandboxRecord(id="planned", name="shop", project=str(copy), workspace="clone"), []
     for name in (".devcontainer.json", ".devcontainer-lock.json"):
         (sbx.project / name).write_text("{}")
-        mirror.send_settings(server, sbx.project)
+        mirror.send_settings(server, store.planned_for(sbx.project))
         with using(box):
             command = bring_up_command(sandbox, Source("devcontainer", ".devcontainer.json"), rebuild=True)
         told.append(json.loads(command[-1])["host_has_lock"])
@@ -130,7 +130,7 @@ def test_a_build_there_knows_of_a_lock_file_that_the_copy_lacks(sbx, box, server
 
 
 def test_an_upload_that_is_cut_short_changes_nothing(sbx, box, server):
-    mirror.send_settings(server, sbx.project)
+    mirror.send_settings(server, store.planned_for(sbx.project))
     mirror.send_project(server, sbx.project, [])
     before = server.call(mirror.contents, "")
     with pytest.raises(SbxError, match="receiving the project failed"):

@@ -99,4 +99,4 @@ def test_no_untrusted_file_causes_a_mount(toml):
 
 def test_an_untrusted_file_unhides_nothing_from_another_machine(toml):
     toml.write_text('hide = ["private", "!.env"]\n')
-    assert creation.with_defaults(Options(), toml.parent, True).hide == ["private"]
+    assert creation.with_defaults(Options(), store.planned_for(toml.parent), True).hide == ["private"]

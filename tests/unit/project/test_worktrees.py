@@ -1,0 +1,189 @@
+"""What linked worktrees, tasks and checks share with the project, and what they do not."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sbx.base.errors import SbxError
+from sbx.lifecycle.reconcile import reconcile
+from sbx.policy import store as rules
+from sbx.ports.record import published
+from sbx.project.applied import Applied
+from sbx.sandbox import store
+from sbx.sandbox.record import Mount, TaskRef
+from sbx.sandbox.step import Spec
+from sbx.tasks import creation, record, worktrees
+from tests.support.inline import cli, stopped_sandbox
+from tests.unit.project import test_step
+
+file, trust = test_step.file, test_step.trust
+
+
+@pytest.fixture
+def sbx_toml(file, folders, monkeypatch):
+    monkeypatch.setattr("sbx.environment.setups.images.of", lambda _: type("Image", (), {"digest": "0"}))
+    folders.init_repository()
+    return file
+
+
+def worktree(sbx, name="other"):
+    sbx.git("worktree", "add", "-q", "--detach", str(sbx.top / name))
+    return sbx.top / name
+
+
+def made_in(folder, name, task=None, **flags):
+    return reconcile(store.reserve(name), Spec(start=False, project=folder, task=task, **flags))
+
+
+def task_of(sbx, name="login", files=None, flags=None, **kind):
+    folder = record.worktrees_of(str(sbx.project)) / name
+    worktrees.add(str(sbx.project), str(folder), sbx.git("rev-parse", "main"))
+    for path, text in (files or {}).items():
+        (folder / path).write_text(text)
+    return made_in(folder, name, TaskRef(name, str(sbx.project), **kind), **flags or {})
+
+
+def env_of(change):
+    return store.by_id(change.sandbox.id).env
+
+
+def test_trust_and_its_revocation_reach_worktrees_and_tasks(sbx, sbx_toml):
+    trust(sbx_toml, 'env = { A = "1" }')
+    both = made_in(worktree(sbx), "other"), task_of(sbx)
+    assert [env_of(each) for each in both] == [{"A": "1"}] * 2
+    trust(sbx_toml, 'env = { A = "2" }')
+    assert [env_of(each) for each in both] == [{"A": "2"}] * 2
+    cli("trust", "--revoke")
+    assert [env_of(each) for each in both] == [{}] * 2
+
+
+def test_a_worktree_that_is_trusted_by_itself_keeps_its_own_trust(sbx, sbx_toml, monkeypatch):
+    trust(sbx_toml, 'env = { A = "1" }')
+    other = made_in(folder := worktree(sbx), "other")
+    monkeypatch.chdir(folder)
+    trust(folder / "sbx.toml", 'env = { A = "own" }')
+    monkeypatch.chdir(sbx.project)
+    trust(sbx_toml, 'env = { A = "2" }')
+    assert env_of(other) == {"A": "own"}
+    monkeypatch.chdir(folder)
+    assert f"now follows {sbx_toml}" in cli("trust", "--revoke").err
+    assert env_of(other) == {"A": "2"}
+
+
+def test_trusting_the_same_file_in_a_worktree_leaves_it_within_the_projects_reach(sbx, sbx_toml, monkeypatch):
+    trust(sbx_toml, 'env = { A = "1" }')
+    other = made_in(folder := worktree(sbx), "other")
+    monkeypatch.chdir(folder)
+    trust(folder / "sbx.toml", sbx_toml.read_text())
+    monkeypatch.chdir(sbx.project)
+    cli("trust", "--revoke")
+    assert env_of(other) == {}
+
+
+def test_a_link_that_the_repository_does_not_confirm_shares_nothing(sbx, sbx_toml):
+    trust(sbx_toml, 'env = { A = "1" }')
+    shutil.copytree(worktree(sbx), sbx.top / "copy")
+    assert env_of(made_in(sbx.top / "copy", "copy", workspace="none")) == {}
+
+
+@pytest.mark.parametrize("mounted", ["shop", "sibling"])
+def test_a_link_that_a_guest_could_have_written_shares_nothing(sbx, sbx_toml, mounted, capsys):
+    trust(sbx_toml, 'env = { A = "1" }')
+    worktree(sbx, "sibling")
+    stopped_sandbox("planter", project=str(sbx.top / mounted), workspace="mount")
+    assert env_of(made_in(worktree(sbx), "other")) == {}
+    assert 'sandbox "planter" could have forged' in capsys.readouterr().err
+    assert env_of(task_of(sbx)) == {"A": "1"}
+
+
+def test_a_tasks_own_file_is_never_read(sbx, sbx_toml, capsys, monkeypatch):
+    trust(sbx_toml, 'env = { A = "1" }')
+    task = task_of(sbx, files={"sbx.toml": 'env = { A = "planted" }\ndeny = ['})
+    assert env_of(task) == {"A": "1"} and "sbx.toml" not in capsys.readouterr().err
+    monkeypatch.chdir(task.sandbox.project)
+    cli("trust", "--yes")
+    assert Applied.of(task.sandbox).text == sbx_toml.read_text()
+
+
+def test_the_restrictions_of_the_users_untrusted_file_hold_in_a_task(sbx, sbx_toml):
+    sbx_toml.write_text(f'deny = "pypi.org"\nhide = "{sbx.project}/private"\nworkspace = "clone"')
+    sandbox = task_of(sbx).sandbox
+    assert sandbox.hide == ["/private"]
+    assert any("pypi.org" in str(each) and each.source == "project" for each in rules.load(sandbox).rules)
+    assert creation.defaults_of(str(sbx.project)).workspace == "clone"
+
+
+def test_mounts_start_at_the_checkout_and_a_check_cannot_write_them(sbx, sbx_toml):
+    (data := sbx.top / "library").mkdir()
+    trust(sbx_toml, 'mount = "../library"\npublish = "3000"')
+    task, check = task_of(sbx).sandbox, task_of(sbx, "check", is_check=True).sandbox
+    assert (task.mounts, check.mounts) == ([Mount(str(data), str(data))], [Mount(str(data), str(data), True)])
+    assert not published(task) and not published(check)
+
+
+def test_a_check_gains_nothing_from_a_later_trust(sbx, sbx_toml):
+    check = task_of(sbx, is_check=True).sandbox
+    trust(sbx_toml, 'allow = "granted.test"')
+    assert not any("granted.test" in str(each) for each in rules.load(check).rules)
+
+
+def test_an_env_file_is_the_checkouts_and_never_the_tasks(sbx, sbx_toml):
+    trust(sbx_toml, 'env_file = ".env"')
+    with pytest.raises(SbxError, match=f"{sbx.project}/.env is not a readable file"):
+        task_of(sbx, files={".env": "A=planted\n"})
+    (sbx.project / ".env").write_text("A=1\n")
+    assert task_of(sbx, "second").spec.env_file == made_in(worktree(sbx), "other").spec.env_file == [".env"]
+
+
+def test_all_have_one_saved_set_up_while_their_inputs_are_equal(sbx, sbx_toml):
+    (sbx.project / ".gitignore").write_text("dist\n")
+    (sbx.project / "dist").mkdir()
+    (sbx.project / "dist/package.json").write_text("{}")
+    (worktree(sbx, "shop/nested") / "uv.lock").write_text("")
+    trust(sbx_toml, 'setup = "true"')
+    own = made_in(sbx.project, "own")
+    check = task_of(sbx, "check", flags={"git": "ro"}, is_check=True)
+    for each in (made_in(worktree(sbx), "other"), task_of(sbx), check):
+        assert (each.saved_set_up, each.sandbox.guest_root) == (own.saved_set_up, str(sbx.project))
+    assert task_of(sbx, "newer", files={"uv.lock": ""}).saved_set_up != own.saved_set_up
+    mounted = made_in(folder := worktree(sbx, "mounted"), "mounted", workspace="mount")
+    assert mounted.sandbox.guest_root == str(folder)
+
+
+def test_a_worktree_with_no_set_up_to_share_keeps_its_path(sbx, sbx_toml):
+    assert made_in(folder := worktree(sbx), "other").sandbox.guest_root == str(folder)
+
+
+def test_a_task_gets_instructions_and_included_files_but_no_secret_or_link(sbx, sbx_toml):
+    (sbx.project / ".gitignore").write_text("*.md\nfixtures\nother\n")
+    sbx.git("add", ".gitignore")
+    sbx.git("commit", "-qm", "Ignore")
+    (sbx.project / ".gitignore").write_text("*.md\nfixtures\nother\nlately\n")
+    for path in ("CLAUDE.local.md", "fixtures/a/b", "fixtures/.env", "fixtures/real", "other/c", "lately"):
+        (sbx.project / path).parent.mkdir(parents=True, exist_ok=True)
+        (sbx.project / path).write_text("text")
+    (sbx.project / "fixtures/link").symlink_to(sbx.home / ".gitconfig")
+    (sbx.project / ".env").symlink_to("fixtures/real")
+    trust(sbx_toml, 'include = ["fixtures", "lately"]')
+
+    def copied(change):
+        return sbx.git("ls-files", "--others", cwd=change.sandbox.project).split()
+
+    assert copied(task_of(sbx)) == ["CLAUDE.local.md", "fixtures/a/b"]
+    assert copied(task_of(sbx, "check", is_check=True)) == ["fixtures/a/b"]
+
+
+def test_no_copy_goes_through_a_link_in_the_commit(sbx, sbx_toml):
+    (outside := sbx.top / "outside").mkdir()
+    (sbx.project / ".gitignore").write_text("fixtures\n")
+    (sbx.project / "fixtures").symlink_to(outside)
+    sbx.git("add", "-f", ".gitignore", "fixtures")
+    sbx.git("commit", "-qm", "Plant")
+    sbx.git("switch", "-qc", "mine", "main~")
+    (sbx.project / ".gitignore").write_text("fixtures\n")
+    (sbx.project / "fixtures").mkdir()
+    (sbx.project / "fixtures/a").write_text("text")
+    trust(sbx_toml, 'include = "fixtures"')
+    assert Path(task_of(sbx, is_check=True).sandbox.project, "fixtures").is_symlink()
+    assert not list(outside.iterdir())
