@@ -9,9 +9,9 @@ import typer
 from msgspec.structs import replace
 
 from sbx import api
-from sbx.base.errors import SbxError
+from sbx.base.errors import ConflictError, SbxError, UsageError
 from sbx.base.text import counted, one_line, some
-from sbx.base.values import Duration, Flag
+from sbx.base.values import Duration, Flag, parse_duration
 from sbx.cli import flags, output, run, terminal
 from sbx.cli.flags import Json, Many, Word, add_group
 from sbx.cli.programs import show_summary
@@ -128,6 +128,66 @@ def diff(
         output.result("\n".join([*summary, ""]))
         show_patch(patch, stat)
         show_flags(found.flags)
+
+
+@group.command(epilog="Example: sbx task land login --check 'pytest -q'")
+def land(
+    task: TaskName,
+    *,
+    check: Annotated[
+        str | None, Flag("The command that must pass. Default: the project's.", "COMMAND")
+    ] = None,
+    no_check: Annotated[bool, Flag("Land it unchecked.", name="--no-check")] = False,
+    check_network: Annotated[
+        bool, Flag("Let the check read from the network.", name="--check-network")
+    ] = False,
+    check_timeout: Annotated[str, Flag("The time limit for the check.", "TIME")] = "10m",
+    onto: Annotated[str | None, Flag("Land on this branch. Default: where it started.", "BRANCH")] = None,
+    send_back: Annotated[bool, Flag("Give a conflict or a failed check to its agent.")] = False,
+    pr: Annotated[bool, Flag("Push the checked work, and open a pull request instead.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Rebase a task's work, check it in a clean machine, and only then advance your branch and files."""
+    if no_check and check is not None:
+        raise UsageError("--no-check contradicts --check", "keep one of the two")
+    try:
+        done = api.tasks.land(
+            task,
+            check=False if no_check else check,
+            check_network=check_network,
+            check_timeout=parse_duration(check_timeout),
+            onto=onto,
+            send_back=send_back,
+            pr=pr,
+        )
+    except ConflictError as error:
+        question = f"Send it back to the agent of {task}?"
+        if as_json:
+            _show_landed(error.result, as_json)
+        elif not send_back and output.can_prompt() and output.agrees(f"{_why(error.result)}. {question}"):
+            api.tasks.tell_agent(error.result)
+            error.hint = f"its agent is told; land it again after `sbx task wait {task}`"
+        raise
+    _show_landed(done, as_json)
+
+
+def _why(refused: "api.tasks.Landed") -> str:
+    if refused.check:
+        return f"The check {refused.check.failure}"
+    return f"It conflicts with {refused.target} in {some(refused.conflicts)}"
+
+
+def _show_landed(done: "api.tasks.Landed", as_json: bool) -> None:
+    if as_json:
+        output.as_json(output.fields(done) | {"flags": [each._asdict() for each in done.flags]})
+        return
+    if done.outcome == "unchanged":
+        output.notice(f"Nothing new to land: {done.url or done.target} has all of the task's work.")
+        return
+    where = f"Pushed for {done.url}" if done.url else f"Landed on {done.target}"
+    earlier = [f"and {counted(len(done.commits) - 20, 'earlier commit')}"] if done.commits[20:] else []
+    output.result("\n  ".join([where, *done.commits[:20], *earlier]))
+    show_flags(done.flags)
 
 
 @group.command("open", epilog="Example: sbx task open login --with code")

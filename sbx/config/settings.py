@@ -43,6 +43,8 @@ class Defaults(Options, kw_only=True, forbid_unknown_fields=True):
     setup: list[str] = []
     # Commands to run in the guest at each boot.
     start: list[str] = []
+    # The command that must pass before a task lands.
+    check: str | None = None
 
     def __post_init__(self) -> None:
         if self.clone:

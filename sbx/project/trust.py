@@ -30,6 +30,7 @@ _WORDING = {key: flag.effect for key, flag in OPTION_FLAGS.items() if flag.effec
     "packages": "installs in the guest: {}",
     "setup": "runs in the guest, once: {}",
     "start": "runs in the guest, at each boot: {}",
+    "check": "runs in a guest, before a task lands: {}",
 }
 _WORKSPACES = {
     "mount": "shares the project folder, writable",

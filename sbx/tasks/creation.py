@@ -22,6 +22,8 @@ from sbx.tasks.record import Task
 from sbx.workspace.git import Git
 
 _MAX_PROMPT = 100_000
+# What the machine is made of, and what its set-up may see and reach.
+_FOR_CHECKS = ("image", "devcontainer", "from_", "hide", "allow", "preset", "env")
 
 
 def check_prompt(prompt: str) -> None:
@@ -100,6 +102,7 @@ def _planned(project: str, name: str, prompt: str | None, options: Options, base
         sandbox=store.name_apart(f"{record.stem_of(project)}-{name}", listing.names()),
         agent=options.agent,
         is_synced=host == remotes.LOCAL and wanted != "clone",
+        options={key: getattr(options, key) for key in _FOR_CHECKS},
     )
     for ref in real.line("for-each-ref", "--format=%(refname)", "refs/heads/sbx").split():
         if ref == "refs/heads/sbx" or f"{ref}/".startswith(f"refs/heads/{task.branch}/"):

@@ -7,21 +7,25 @@ by default that of the current folder.
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from sbx.base import files
-from sbx.base.errors import NotFoundError, SbxError, explain
+from sbx.base.errors import ConflictError, NotFoundError, SbxError, UsageError, explain
 from sbx.base.text import one_line
 from sbx.config.options import Options
 from sbx.lifecycle import listing
 from sbx.ports import operations as ports
 from sbx.ports.pages import Page
 from sbx.programs import operations as programs
+from sbx.project import trust
 from sbx.sandbox import remotes
-from sbx.tasks import creation, record, removal, work
+from sbx.tasks import check as checks
+from sbx.tasks import creation, landing, record, removal, work
+from sbx.tasks.landing import Landed as Landed
 from sbx.tasks.record import Task
 from sbx.workspace import review, trees
 from sbx.workspace.review import Flag
@@ -157,6 +161,8 @@ def _info(task: Task, count: bool = True) -> TaskInfo:
             found.commits = len(done.commits([done.head], [done.since]))
             counts = trees.line_counts(done.scratch, done.baseline, done.files)
             found.added, found.removed = sum(each[0] for each in counts), sum(each[1] for each in counts)
+            if found.state != "working" and work.has_landed(task, done):
+                found.state = "landed"
     except (SbxError, OSError) as error:
         found.problem = str(explain(error) or error)
     return found
@@ -210,6 +216,49 @@ def worktree(name: str, project: Path | None = None) -> Path:
     with remotes.using(task.host):
         start(task.sandbox_id)
     return Path(task.worktree)
+
+
+def land(
+    name: str,
+    project: Path | None = None,
+    *,
+    check: str | Literal[False] | None = None,
+    check_network: bool = False,
+    check_timeout: float = 600,
+    onto: str | None = None,
+    send_back: bool = False,
+    pr: bool = False,
+) -> Landed:
+    """Rebase its work on its target, check the result in a clean machine, and only then advance the target.
+
+    `check` is by default the project's, and False lands it unchecked. Its output comes as notices.
+    With `pr`, the result is pushed for a pull request instead. Raises ConflictError, whose `result` is a
+    Landed, for a conflict or a failed check. `send_back` first tells the agent of that.
+    """
+    task = _made(name, project)
+    if check is None:
+        trust.warn_if_untrusted(Path(task.project))
+        check = creation.defaults_of(task.project).check or ""
+    if check is not False and (not check.strip() or "\0" in check):
+        raise UsageError(
+            "no command is named that checks the work",
+            "pass --check COMMAND, set `check` in sbx.toml and run `sbx trust`, or pass --no-check",
+        )
+    if not 0 < check_timeout < 1e9:
+        raise UsageError("the check needs a time limit", "write it like --check-timeout 10m")
+    how = partial(checks.run, command=check or "", network=check_network, timeout=check_timeout)
+    try:
+        return landing.land(task.project, name, onto, how if check else None, pr)
+    except ConflictError as error:
+        if send_back and isinstance(error.result, Landed):
+            tell_agent(error.result, Path(task.project))
+            error.hint = f"its agent is told; land it again after `sbx task wait {name}`"
+        raise
+
+
+def tell_agent(refused: Landed, project: Path | None = None) -> None:
+    """Send the conflicts, or the end of the check's output, back to the agent of a task that did not land."""
+    landing.send_back(find(refused.name, project), refused)
 
 
 def remove(name: str, project: Path | None = None, *, force: bool = False) -> str | None:

@@ -6,6 +6,9 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from sbx.base import events, files, paths
 from sbx.base.errors import NotFoundError, SbxError, UsageError
@@ -13,6 +16,17 @@ from sbx.sandbox import remotes, store
 
 # It is also a label of a host name, in which case makes no difference.
 _NAME = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,28}[a-z0-9])?")
+
+
+class Landing(msgspec.Struct):
+    target: str
+    # The task's HEAD, the commit that adds its uncommitted files to that, and the tree of that commit.
+    head: str
+    work: str
+    files: str
+    # Where the target was, and the work as it was rebased on that.
+    onto: str
+    commit: str
 
 
 class Task(files.Document, kw_only=True):
@@ -35,6 +49,12 @@ class Task(files.Document, kw_only=True):
     is_synced: bool = True
     # False until `task new` has done all its steps.
     ready: bool = False
+    # Those of the options of `task new` that its checks need too.
+    options: dict[str, Any] = {}
+    # The oldest first. One counts only while its target has its commit, since the user can undo it.
+    landings: list[Landing] = []
+    # What `--pr` has put on the remote's branch, or was about to.
+    pushes: list[Landing] = []
 
     @property
     def branch(self) -> str:

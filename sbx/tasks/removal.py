@@ -11,7 +11,7 @@ from sbx.base.text import some
 from sbx.lifecycle import listing
 from sbx.lifecycle import operations as lifecycle
 from sbx.sandbox import remotes, store
-from sbx.tasks import work, worktrees
+from sbx.tasks import check, work, worktrees
 from sbx.tasks.record import Task
 from sbx.workspace import git, scan
 from sbx.workspace.clone import pull
@@ -34,6 +34,7 @@ def remove(task: Task, force: bool) -> str | None:
     if not task.sandbox_id:
         discard_unfinished(task)
         return None
+    check.clean_up(task)
     has_files = task.is_synced and os.path.lexists(task.worktree)
     if has_files and not os.path.lexists(f"{git.git_dir_of(task.worktree)}/HEAD"):
         if not force:
@@ -56,10 +57,22 @@ def remove(task: Task, force: bool) -> str | None:
     worktrees.remove(task.project, task.worktree)
     real = git.Git(git.git_dir_of(task.project) or "/dev/null")
     tip = real.resolve(f"refs/heads/{task.branch}")
-    if tip and (tip == task.base or real.is_ancestor(tip, f"refs/heads/{task.target}")):
+    if tip and (
+        tip == task.base or real.is_ancestor(tip, f"refs/heads/{task.target}") or _has_landed(task, real, tip)
+    ):
         _delete_branch(task, tip)
     _forget(task)
     return task.branch if real.resolve(f"refs/heads/{task.branch}") else None
+
+
+def _has_landed(task: Task, real: git.Git, tip: str) -> bool:
+    """Whether a target has rebased copies of all its commits. The last may hold what landed uncommitted."""
+    made_of = real.line("rev-parse", f"{tip}^{{tree}}", f"{tip}^@").split()
+    return any(
+        (tip == each.head or made_of == [each.files, each.head])
+        and real.is_ancestor(each.commit, f"refs/heads/{each.target}")
+        for each in task.landings
+    )
 
 
 def _only_in_worktree(task: Task) -> Iterator[str]:

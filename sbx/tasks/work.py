@@ -69,6 +69,16 @@ def as_commit(task: Task, done: Work) -> str:
     return pull.commit_as_user(done, done.files, done.head, subject, task.created)
 
 
+def has_landed(task: Task, done: Work) -> bool:
+    """Whether its files are as a landing took them, or as its target has had them since."""
+    tips = done.source.refs
+    return any(
+        done.scratch.is_ancestor(each.commit, tips.get(f"refs/heads/{each.target}", each.onto))
+        and (each.files == done.files or not done.changes)
+        for each in task.landings
+    )
+
+
 def left_out(task: Task) -> Iterator[str]:
     """The paths in a synced task's worktree whose changes no commit of `as_commit` holds."""
     sandbox = _as_sandbox(task)

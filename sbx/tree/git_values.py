@@ -88,7 +88,7 @@ def lines(words: Iterable[str], end: str = "\n") -> bytes:
     return os.fsencode("".join(word + end for word in words))
 
 
-_OPERATIONS = {
+OPERATIONS = {
     "rebase-merge": "rebase",
     "rebase-apply": "rebase",
     "MERGE_HEAD": "merge",
@@ -124,4 +124,4 @@ def is_partial(common: str) -> bool:
 
 def operation_in(git_dir: str) -> str | None:
     """The merge, rebase or the like that is under way."""
-    return next((name for sign, name in _OPERATIONS.items() if os.path.lexists(f"{git_dir}/{sign}")), None)
+    return next((name for sign, name in OPERATIONS.items() if os.path.lexists(f"{git_dir}/{sign}")), None)

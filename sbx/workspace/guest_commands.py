@@ -15,7 +15,7 @@ from sbx.sandbox.setup import RUN_COMMAND
 from sbx.vm.calls import start_machine
 from sbx.workspace.guest_scripts import COPY_JOBS, GuestScripts
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MAX_LINE = 4096
 _APT = (
     'exec 2>&1; apt-get update -qq && apt-get install -y -qq --no-install-recommends -o Dpkg::Use-Pty=0 "$@"'
@@ -63,7 +63,7 @@ class _Indented(io.RawIOBase):
         if len(self._pending) > _MAX_LINE:
             lines, self._pending = [*lines, self._pending], b""
         for line in filter(None, lines):
-            events.notice("  | " + _COLOUR.sub("", line.decode(errors="replace")))
+            events.notice("  | " + COLOUR.sub("", line.decode(errors="replace")))
         return len(data)
 
 

@@ -1,6 +1,7 @@
 """Bringing a clone's work to the host: into branches, and on request into the working files too."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -16,7 +17,7 @@ from sbx.base.errors import ConfirmationNeededError, SbxError
 from sbx.base.text import counted, some
 from sbx.sandbox.record import SandboxRecord
 from sbx.tree import nofollow
-from sbx.tree.versions import is_file, mode_of
+from sbx.tree.versions import CHUNK, is_file, mode_of
 from sbx.workspace import git, guest_scripts, objects, trees
 from sbx.workspace.copying import Incoming, install
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
@@ -29,7 +30,7 @@ _PERSON = re.compile(rb"(?m)^(author|committer) (.*?) ?<(.*)> ([0-9]+ [+-][0-9]{
 _HINT = "the work is pulled, unsigned; `git commit -S` must work in this repository"
 
 
-def _signed_copy(source: HostRepository, tip: str, known: Sequence[str | None]) -> str:
+def signed_copy(source: HostRepository, tip: str, known: Sequence[str | None]) -> str:
     """Of `tip` and its history since `known`, made by the user's own git with the user's own settings.
 
     Authors and times stay, and the user is the committer.
@@ -99,12 +100,12 @@ def pull(
         return [], 0
     tips = [each.tip for each in wanted]
     missing = fetch_large_files(source, tips, scripts)
-    _move_objects(source, tips)
+    move_objects(source, tips)
     placed: list[PulledBranch] = []
     for each in wanted:
         placed.append(_place(work, each, placed, save))
     for each in wanted if sign else ():
-        if (tip := _signed_copy(source, each.tip, [work.since, *_users_tips(source)])) != each.tip:
+        if (tip := signed_copy(source, each.tip, [work.since, *_users_tips(source)])) != each.tip:
             copy = replace(each, name=f"{each.name}+signed", tip=tip)
             placed.append(_place(work, copy, placed, save))
     return placed, missing
@@ -166,11 +167,18 @@ def _whole(work: Work, branch: str) -> list[PulledBranch]:
 
 def add_branch(source: HostRepository, ref: str, commit: str, reason: str, old: str = "") -> None:
     """At a commit of the scratch repository. It fails unless the branch is at `old`, by default absent."""
-    _move_objects(source, [commit])
+    move_objects(source, [commit])
     source.real("update-ref", "--no-deref", "--create-reflog", "-m", reason, ref, commit, old)
 
 
-def _move_objects(source: HostRepository, tips: list[str]) -> None:
+def move_objects(source: HostRepository, tips: list[str]) -> None:
+    """From the scratch repository to the user's, with the LFS objects that only the scratch one has."""
+    if os.path.isdir(f"{source.scratch.git_dir}/lfs"):
+        for name in objects.lfs_objects_named_in(source.scratch, git.revision_range(tips, source.tips)):
+            if path := objects.find_lfs_object(name, [source.scratch.git_dir]):
+                with open(path, "rb") as content:
+                    pieces = iter(functools.partial(content.read, CHUNK), b"")
+                    objects.add_large_file(source.scratch, source.common_dir, name, pieces)
     with tempfile.TemporaryDirectory(dir=source.scratch.git_dir) as folder:
         source.pack(f"{folder}/new", tips, source.tips)
         for name in (name for name in os.listdir(folder) if name.endswith(".pack")):
@@ -261,6 +269,11 @@ def apply(
     for edits in planned:
         edits.remember(rollbacks)
     return [each.inside(path) for each in planned for path in sorted(each.versions)], []
+
+
+def conflicts(work: Work) -> list[str]:
+    """The paths for which `apply` would refuse."""
+    return _Edits(work, [work.source.common_dir]).conflicts
 
 
 class _Edits:

@@ -1,0 +1,106 @@
+"""Taking a task's work for a landing, which must be all of it, and not a state half way to something."""
+
+import contextlib
+from collections.abc import Iterator
+
+from sbx.base.errors import NotFoundError, SbxError, UnsavedWorkError
+from sbx.base.text import some
+from sbx.lifecycle import listing
+from sbx.lifecycle import operations as lifecycle
+from sbx.programs import operations as programs
+from sbx.sandbox import remotes, store
+from sbx.sandbox.sessions import Input
+from sbx.tasks import work
+from sbx.tasks.record import Task
+from sbx.tree import git_values, versions
+from sbx.workspace import git, operations
+from sbx.workspace.sync.record import SyncState
+from sbx.workspace.work import Work
+from sbx.workspace.writer import TAG
+
+_BUSY = 3
+_IS_IDLE = f"""
+for sign; do test -e "$(git rev-parse --git-path "$sign")" && exit {_BUSY}; done
+test -z "$(git ls-files --unmerged | head -n 1)" || exit {_BUSY}"""
+
+
+@contextlib.contextmanager
+def finished_work(task: Task) -> Iterator[Work]:
+    has_uncommitted = False
+    with remotes.using(task.host):
+        if _has_sandbox(task):
+            _require_idle(task)
+            if task.is_synced:
+                _require_synced(task)
+            else:
+                has_uncommitted = _pull(task)
+    with work.opened(task) as done:
+        if has_uncommitted:  # the pull made a commit of them
+            done.head = done.scratch.resolve(f"{done.head}^")
+        if task.is_synced:
+            if busy := git.by_value(task.worktree, done.source.real.git_dir, TAG).read().busy:
+                raise SbxError(f"in {task.worktree}, {busy}", "finish or abort that first")
+            if left := list(work.left_out(task)):
+                raise UnsavedWorkError(
+                    f"no commit can hold the task's changes to {some(left)}",
+                    f"commit, ignore or remove them in {task.worktree}",
+                )
+        if copies := [
+            path for path, each in done.changes.items() if each.new and versions.conflict_origin(path)
+        ]:
+            raise UnsavedWorkError(
+                f"the task has conflict copies: {some(copies)}", "keep what you need of them, and remove them"
+            )
+        if not done.head:
+            raise SbxError(f'the task "{task.name}" is on a branch with no commit', "commit its work first")
+        yield done
+
+
+def _has_sandbox(task: Task) -> bool:
+    with contextlib.suppress(NotFoundError):
+        return bool(listing.info(task.sandbox_id))
+    return False
+
+
+def _require_idle(task: Task) -> None:
+    if listing.activity(task.sandbox_id).state == "working":
+        raise SbxError(f'the agent of "{task.name}" is still working', f"sbx task wait {task.name}")
+    command = programs.Command(["sh", "-c", _IS_IDLE, "sh", *git_values.OPERATIONS], timeout=120, vm=True)
+    with programs.start(task.sandbox_id, command) as session:
+        status = session.relay(Input.of(b""), lambda kind, data: None).status
+    if status:
+        why = "is in the middle of a merge or rebase" if status == _BUSY else "does not answer"
+        raise SbxError(
+            f'git in the task "{task.name}" {why}', f"have its agent finish: sbx task attach {task.name}"
+        )
+
+
+def _require_synced(task: Task) -> None:
+    unsaved, sandbox = lifecycle.unsaved_work(task.sandbox_id), store.require(task.sandbox_id)
+    state = SyncState.of(sandbox)
+    if held := [str(each) for each in state.held if not each.is_answered(sandbox)]:
+        raise UnsavedWorkError(
+            f"changes of the task wait for your approval: {some(held)}", "`sbx approve` lists them"
+        )
+    if unsaved:
+        raise UnsavedWorkError(
+            f"the task's worktree lacks some of its work: {unsaved}", f"sbx inspect {sandbox.name}"
+        )
+    for conflict in (each for each in state.conflicts if each.is_open(task.worktree)):
+        raise UnsavedWorkError(f"in {task.worktree}, {conflict}", "keep what you need of it, and remove it")
+
+
+def _pull(task: Task) -> bool:
+    """Returns whether the branch's last commit holds the files that were uncommitted."""
+    pulled = operations.pull(task.sandbox_id).branches
+    if inner := sorted({each.repository for each in pulled if each.repository}):
+        raise UnsavedWorkError(
+            f"the task has work in the submodule {some(inner)}", f"merge the branches {task.branch} by hand"
+        )
+    own = next((each for each in pulled if "+" not in each.name), None)
+    if own and own.name != task.branch:
+        raise UnsavedWorkError(
+            f"{task.branch} is checked out or has commits of yours, so the task's work is on {own.name}",
+            f"rename {task.branch} with `git branch -m`, or merge the two by hand",
+        )
+    return bool(own and own.uncommitted)
