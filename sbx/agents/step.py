@@ -38,6 +38,26 @@ _FILES = {
     "clone": "is a private clone. The user fetches your work with `sbx pull`, except for ignored files.",
     "none": "is a folder of this machine alone. The user fetches files from it with `sbx cp`.",
 }
+_SYNCED_TASK = (
+    "Your branch is sbx/{name}. The user lands what you have checked out with `sbx task land`, so do not "
+    "merge it into their branches. "
+    "Those follow their repository, so you can rebase on them, but you cannot change them. If "
+    "you check one out or commit on it, you are moved to sbx/{name}+BRANCH with your commits. The user sees "
+    "a branch that you make under such a name too. Your tags and stashes stay in this machine."
+)
+
+
+def _about_workspace(sandbox: SandboxRecord) -> list[str]:
+    folder, files = workspace_folder(sandbox), _FILES[sandbox.workspace]
+    if not sandbox.task:
+        return [f"{folder} {files}"]
+    if sandbox.workspace != "sync":
+        return [
+            f"{folder} is a private clone. Commit your work on the branch that is checked out: the user "
+            "lands it with `sbx task land`. Ignored files stay in this machine."
+        ]
+    files = files.replace("the user's real project", "this task's worktree on the user's machine")
+    return [f"{folder} {files}", _SYNCED_TASK.format(name=sandbox.task.name)]
 
 
 def _briefing(sandbox: SandboxRecord) -> str:
@@ -47,7 +67,7 @@ def _briefing(sandbox: SandboxRecord) -> str:
         "This is the project's container, in a virtual machine made by sbx. You may install what you need."
         if Container.of(sandbox).source
         else "This is a virtual machine made by sbx. You may use sudo, Docker and package managers in it.",
-        f"{workspace_folder(sandbox)} {_FILES[sandbox.workspace]}",
+        *_about_workspace(sandbox),
         f"A proxy decides what you can reach. When this session began, that was: {places}.",
         "A denied request gets an answer with the reason and an `sbx ...` command. That command works "
         "only on the user's machine: show it to them, and do not look for a way around the denial.",

@@ -34,6 +34,8 @@ class Places:
         self._places: dict[str, Place] = {}
         # By folder, the git folder of each repository that has been seen.
         self.repositories: dict[str, str] = {}
+        # The git folders of linked worktrees that are part of the project, as a task's submodules are.
+        self.submodules: set[str] = set()
         self._supposed: dict[str, str] = {}
         self._incomplete: dict[str, str] = {}
         # Takes a folder and the text of its .gitignore, whenever that is read.
@@ -113,7 +115,7 @@ class Places:
                 common = ""  # a worktree that is being made, or whose repository is gone
             if common and not os.path.lexists(f"{git_dir}/HEAD"):
                 self._incomplete[folder] = git_dir
-            elif folder and common != git_dir:
+            elif folder and common != git_dir and git_dir not in self.submodules:
                 return place._replace(is_worktree=True)
             elif not place.is_ignored or folder in self._tracked:
                 self.repositories[folder] = git_dir

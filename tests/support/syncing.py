@@ -18,8 +18,8 @@ from sbx.workspace.sync.session import Session
 class Pair:
     """Call it to bring both sides into step."""
 
-    def __init__(self, sbx, settings=None, guest="guest", **record):
-        self.sbx, self.host, self.guest = sbx, sbx.project, sbx.top / guest
+    def __init__(self, sbx, settings=None, guest="guest", host=None, **record):
+        self.sbx, self.host, self.guest = sbx, host or sbx.project, sbx.top / guest
         self.settings = settings or FileSettings()
         self.guest.mkdir()
         known = {"id": "0123456789ab", "name": "shop", "created": time.time(), "primary": True}

@@ -40,7 +40,19 @@ def test_an_agent_takes_prompts_and_continues_after_a_restart(sbx, agent):
         sbx.configure(internet.config())
         sbx.env |= dict.fromkeys(KEYS, "made-up-key-0123456789abcdef0123")
         tail = ["--", *ARGUMENTS[agent]] if agent in ARGUMENTS else []
-        sbx("task", "new", "login", "/help with the first thing", "--agent", agent, *tail)
+        sbx(
+            "task",
+            "new",
+            "login",
+            "/help with the first thing",
+            "--agent",
+            agent,
+            "--memory",
+            "1G",
+            "--cpus",
+            "1",
+            *tail,
+        )
         name = json.loads(sbx("task", "ls", "--json").stdout)[0]["sandbox"]
 
         def expect(is_met):

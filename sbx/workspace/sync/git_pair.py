@@ -25,6 +25,7 @@ from sbx.tree.git_values import (
     HEAD,
     REMOTES,
     SHARED,
+    STASH,
     Checkout,
     Entries,
     GitError,
@@ -43,6 +44,7 @@ from sbx.workspace.sync.merge import Plan, Waiting
 from sbx.workspace.sync.project_paths import ProjectPaths, in_the_way, own_among
 from sbx.workspace.sync.project_repository import MADE_IN_SANDBOX, ProjectRepository
 from sbx.workspace.sync.remote import RemoteReplica
+from sbx.workspace.sync.scope import Scope, renamed, tasks_in
 from sbx.workspace.treatment import Treatment
 from sbx.workspace.writer import Writer
 
@@ -289,6 +291,16 @@ class Tools(NamedTuple):
     read_only: bool
     # Takes the repository's folder, a ref, and the ref that has the guest's value.
     on_conflict: Callable[[str, str, str], None]
+    # The name of the task that the sandbox serves.
+    task: str | None
+
+
+def _scope(tools: Tools, repository: ProjectRepository) -> Scope:
+    """A repository that a task has made in its own worktree is shared with nobody."""
+    is_its_own = repository.is_made_in_sandbox and repository.common == f"{repository.work_tree}/.git"
+    if tools.task and not is_its_own:
+        return Scope(tools.task)
+    return Scope(others=tasks_in(repository.common))
 
 
 class GitPair:
@@ -299,11 +311,13 @@ class GitPair:
     ) -> None:
         self._tools, self._repository, self._agreed = tools, repository, agreed
         self._identity, self._trusted = guest.identity, agreed.guest == guest.identity
-        staged = guest.state.staged
+        self._scope = _scope(tools, repository)
+        state, self._guest_names = self._scope.seen_from_host(guest.state, host.refs | agreed.refs)
+        staged = state.staged
         unwelcome = {path: staged[path] for path in own_among(tools.paths, repository, staged)}
         # Each side as it is, and the staged entries that stay there.
         self._whole_host = host, self._hidden(host.staged)
-        self._whole_guest = guest.state, self._hidden(staged) | unwelcome
+        self._whole_guest = state, self._hidden(staged) | unwelcome
         self._host, self._guest = (
             side._replace(staged={path: entry for path, entry in side.staged.items() if path not in own})
             for side, own in (self._whole_host, self._whole_guest)
@@ -346,7 +360,7 @@ class GitPair:
             agreed.refs == host.refs
             and shared == {name: value for name, value in guest.refs.items() if not name.startswith(REMOTES)}
             and agreed.staged == host.staged == guest.staged
-            and agreed.stashes.keys() == guest.stashes.keys()
+            and (bool(self._scope.task) or agreed.stashes.keys() == guest.stashes.keys())
         )
 
     def run(self) -> None:
@@ -356,13 +370,13 @@ class GitPair:
         self.is_passing = bool(refused)
         base = State(agreed.refs, agreed.staged)
         asks = self._repository.values.is_ancestor, self._repository.changed, self._repository.is_on_disk
-        plan = Plan(base, host, guest, self._trusted, *asks, refused, tools.read_only)
+        plan = Plan(base, host, guest, self._trusted, *asks, refused, tools.read_only, self._scope)
         self.waiting = dict(plan.waiting)
         failed = self._change_host(plan)
         for name, copy in plan.diverted.items():
             if copy in failed:
                 failed[name] = failed[copy]
-            elif copy not in host.refs:
+            elif copy not in host.refs and conflict_origin(copy):
                 tools.on_conflict(self._repository.path, name, copy)
         for name, why in failed.items():
             is_news = guest.refs.get(name, "") not in ("", agreed.refs.get(name), host.refs.get(name))
@@ -377,7 +391,11 @@ class GitPair:
         agreed.made += [name for name, value in plan.refs.items() if value and name not in host.refs]
         self._note(guest, plan)
         self._change_guest(plan)
-        if not tools.read_only:
+        if self._scope.task:
+            agreed.made = []
+            if guest.stashes.keys() - host.stashes.keys():
+                self.waiting[STASH] = Waiting("a task's stashes stay in its sandbox", True)
+        elif not tools.read_only:
             self._carry_stashes(refused)
             self._carry_upstreams()
         self.is_passing |= (bool(failed) and not self._in_the_way) or self.is_damaged
@@ -421,12 +439,14 @@ class GitPair:
             and value not in (agreed.refs.get(name), host.refs.get(name))
             and not branch_of(value)
         }
-        wanted |= dict.fromkeys(list(guest.stashes.keys() - agreed.stashes.keys())[:_MAX_STASHES], "commit")
+        stashes = [] if self._scope.task else list(guest.stashes.keys() - agreed.stashes.keys())
+        wanted |= dict.fromkeys(stashes[:_MAX_STASHES], "commit")
         if self._trusted:
             wanted |= dict.fromkeys(blobs_in(guest.staged.values()) - blobs_in(host.staged.values()), "blob")
         if not wanted:
             return {}
-        if self._repository.is_made_in_sandbox and not set(guest.shallow) <= set(host.shallow):
+        is_its_own = self._repository.is_made_in_sandbox and not self._scope.task
+        if is_its_own and not set(guest.shallow) <= set(host.shallow):
             # Where the history of a repository that the guest cloned ends.
             ends = sorted({*guest.shallow, *host.shallow})
             nofollow.write(f"{self._repository.common}/shallow", lines(ends))
@@ -470,10 +490,18 @@ class GitPair:
     def _update_host(self, update: Update, plan: Plan) -> dict[str, str]:
         head = {HEAD: update.checkout[1].head} if update.checkout else {}
         try:
+            self._require_in_scope(update)
             staying = (self._host.refs | plan.refs | head).values()
             return self._tools.writer.update(self._repository.values, update, staying)
         except (HeldError, OSError, GitError) as error:
             return dict.fromkeys([*update.refs, *([HEAD] if update.checkout else [])], str(error))
+
+    def _require_in_scope(self, update: Update) -> None:
+        """No plan should fail this. It is the one check that the user's branches depend on."""
+        old, new = (each.head for each in update.checkout) if update.checkout else ("", "")
+        for name in (*update.refs, branch_of(new) if new != old else None):
+            if name and not self._scope.may_change(name):
+                raise GitError(f"this sandbox may not change {name}")
 
     def _check_entries(self, added: Entries) -> list[str]:
         """If git tracked a file of the host's own, `commit -a` would leak it and `reset` destroy it."""
@@ -533,10 +561,16 @@ class GitPair:
         shallow = self._host.shallow if self._host.shallow != agreed.shallow or not self._trusted else []
         tools.objects.send(repository, wanted, has, guest, shallow)
         agreed.shallow = self._host.shallow
-        how: dict[str, Any] = {"refs": update.refs, "checkout": update.checkout}
+        names = self._guest_names
+        how: dict[str, Any] = {
+            "refs": {names.get(name, name): values for name, values in update.refs.items()},
+            "checkout": update.checkout
+            and [each._replace(head=renamed(each.head, names)) for each in update.checkout],
+        }
         how |= {"left_out": agreed.left_out, "is_sparse": repository.is_sparse}
         failed: dict[str, str] = tools.guest.git("apply", dict[str, str], path=repository.path, **how)
-        return failed
+        ours = {theirs: name for name, theirs in names.items()}
+        return {ours.get(name, name): why for name, why in failed.items()}
 
     def _carry_stashes(self, refused: dict[str, str]) -> None:
         """The host's list gets the guest's stashes, and loses those again that the guest drops."""
@@ -555,7 +589,7 @@ class GitPair:
                     writer.push_stash(values, commit, message[:200])
                 known[commit] = is_new
         except (GitError, HeldError, OSError) as error:
-            self.waiting["refs/stash"] = Waiting(str(error), True)
+            self.waiting[STASH] = Waiting(str(error), True)
 
     def _carry_upstreams(self) -> None:
         agreed, upstreams = self._agreed, self._guest.upstreams

@@ -30,6 +30,7 @@ from sbx.tree.git_values import (
     commit_of,
 )
 from sbx.tree.versions import ABSENT, is_folder
+from sbx.workspace.sync.scope import Scope
 
 # The order of a round. Deletions come after what replaces them.
 FOLDERS, FILES, DELETIONS, OVER_FOLDERS = range(4)
@@ -101,6 +102,7 @@ class Plan:
     # Why the host cannot have each of these objects of the guest's.
     refused: Mapping[str, str]
     read_only: bool
+    scope: Scope = dataclasses.field(default_factory=Scope)
 
     def __post_init__(self) -> None:
         # The value that each ref is to have on both sides. Those that have it already are among them.
@@ -122,13 +124,15 @@ class Plan:
             self._merge_checkout()
 
     def _merge(self, name: str, base: str, host: str, guest: str) -> None:
-        is_no_news = guest in (host, base) or (not guest and (host != base or not self.trusted))
+        may_delete, may_change = self.trusted and self.scope.may_delete(name), self.scope.may_change(name)
+        is_no_news = guest in (host, base) or (not guest and (host != base or not may_delete))
+        is_no_news |= not (may_change or name.startswith(BRANCHES))
         if is_no_news or self._is_discarded(name, guest):
             self.refs[name] = host
         elif self.read_only or guest in self.refused:
             why = "git is read-only" if self.read_only else self.refused[guest]
             self.waiting[name] = Waiting(why, bool(guest))
-        elif name not in self.host.elsewhere and self._guest_wins(name, base, host, guest):
+        elif may_change and name not in self.host.elsewhere and self._guest_wins(name, base, host, guest):
             self.refs[name] = guest
         else:
             self.refs[name] = host
@@ -137,8 +141,9 @@ class Plan:
 
     def _is_discarded(self, name: str, value: str) -> bool:
         """Whether the user, or an undo, has deleted the conflict branch on which this value was waiting."""
+        stem = self.scope.stem(name)
         return any(
-            tip == value and each not in self.host.refs and versions.conflict_origin(each) == name
+            tip == value and each not in self.host.refs and versions.conflict_origin(each) == stem
             for each, tip in self.base.refs.items()
         )
 
@@ -152,7 +157,10 @@ class Plan:
     def divert(self, name: str, value: str) -> str:
         """An earlier conflict branch that the value builds on is used again, so that they do not pile up."""
         host, guest = self.host, self.guest
-        stem = f"{BRANCHES}detached" if name == HEAD else name
+        stem = self.scope.stem(f"{BRANCHES}detached" if name == HEAD else name)
+        if self.scope.task and not self.scope.may_change(name) and self._can_take(stem, name, value):
+            self.diverted[name], self.refs[stem] = stem, value
+            return stem
         if any(stem.startswith(f"{each}/") for each in host.refs):
             stem = "/".join([*stem.split("/")[:2], "-".join(stem.split("/")[2:])])
         earlier = (
@@ -168,6 +176,15 @@ class Plan:
         copy = self.diverted[name] = next(earlier, None) or versions.conflict_name(stem)
         self.refs[copy] = value
         return copy
+
+    def _can_take(self, branch: str, name: str, value: str) -> bool:
+        """Whether the branch can get the guest's value of `name`, and lose nothing by it."""
+        sides = self.host, self.guest
+        current = [branch_of(side.refs[HEAD]) for side in sides]
+        may_move = branch not in current or current[1] == name
+        tips = {side.refs.get(branch, value) for side in sides} - {value}
+        is_used = branch in (*self.host.elsewhere, *self.guest.elsewhere, *self.diverted.values())
+        return not is_used and all(may_move and self.is_ancestor(each, value) for each in tips)
 
     def _avoid_clashes(self) -> None:
         host = self.host.refs
@@ -217,7 +234,10 @@ class Plan:
         follows = self.trusted and ours == base.refs.get(HEAD) and not self.read_only
         head = theirs if follows else ours
         branch = branch_of(head)
-        if head != ours and branch and (branch in host.elsewhere or branch in self.diverted):
+        is_barred = bool(branch and not self.scope.may_change(branch))
+        # The user may have checked out a branch here that is not this guest's. Its first commit leaves it.
+        moves = head != ours or (follows and is_barred and branch in self.diverted)
+        if moves and branch and (is_barred or branch in host.elsewhere or branch in self.diverted):
             if value := guest.refs.get(branch):
                 branch = self.diverted.get(branch) or self.divert(branch, value)
             head = SYMBOLIC + branch if value else ours
@@ -236,7 +256,7 @@ class Plan:
             # Only the user takes the last commit from under their own checkout.
             commit = self.refs[branch] = self.refs.get(branch) or host.refs.get(branch, "")
         staged = self._merge_staged() if self.trusted else host.staged
-        if branch_of(theirs) in self.diverted and head == ours:
+        if self.diverted.get(branch_of(theirs) or "", branch) != branch and head == ours:
             staged = host.staged | staged  # the guest's commit of these is not on this branch
         self.checkout = Checkout(head, commit, self._without_stale(staged, commit))
 

@@ -18,6 +18,7 @@ from sbx.tree.reading import Reader, identity_of
 from sbx.tree.versions import CHUNK, Item
 from sbx.workspace import git, identity, own_files, scan, secret_files
 from sbx.workspace.own_files import FOR_GOOD, OwnFiles
+from sbx.workspace.record import Workspace
 from sbx.workspace.sync.project_repository import ProjectRepository, is_host_setting
 from sbx.workspace.treatment import Facts, Treatment, treatment
 
@@ -50,6 +51,8 @@ class ProjectPaths:
         self.secrets = secret_files.SecretFilter(sandbox.project, sandbox.hide, settings.show)
         self.included = included(sandbox, settings)
         self.places = Places(folder, own_names, ignore, self)
+        if sandbox.task:
+            self.places.submodules = {each.git_dir for each in Workspace.of(sandbox).repositories}
         self.places.on_rules = self._note_rules
         self.places.excluded_in = self._excluded_in
         # By repository, the rules of its info/exclude as they were last read.

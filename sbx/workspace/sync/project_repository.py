@@ -13,6 +13,7 @@ from sbx.tree.git_values import BRANCHES, HEAD, STASH, GitError
 from sbx.tree.reading import identity_of
 from sbx.tree.repository import Repository, parse_differences
 from sbx.workspace import git, scan
+from sbx.workspace.sync.scope import task_of, tasks_in
 
 _MAX_BRANCHES = 20
 
@@ -21,6 +22,7 @@ class OtherRules:
     """The ignore rules of a repository's other branches and its stash.
 
     A file that was made while one of them was checked out is the user's own, though no sync saw the rule.
+    Tasks' branches do not count: their agents write them, in other folders.
     """
 
     def __init__(self, repository: Repository) -> None:
@@ -42,9 +44,14 @@ class OtherRules:
         stamps = scan.version(f"{repository.git_dir}/HEAD"), scan.version(repository.index)
         if stamps != self._stamps:
             known, self._stamps = self._found if stamps[0] == self._stamps[0] else {}, stamps
-            how = ("--no-merged", HEAD, "--sort=-committerdate", f"--count={_MAX_BRANCHES}")
+            how = ("--no-merged", HEAD, "--sort=-committerdate", "--format=%(objectname) %(refname)")
             with contextlib.suppress(GitError):
-                tips = repository.git("for-each-ref", "--format=%(objectname)", *how, BRANCHES, STASH).split()
+                listed, tasks = (
+                    repository.git("for-each-ref", *how, BRANCHES, STASH),
+                    tasks_in(repository.common),
+                )
+                refs = (line.split(" ") for line in listed.split("\n")[:-1])
+                tips = [tip for tip, name in refs if task_of(name) not in tasks][:_MAX_BRANCHES]
                 self._found = {tip: known[tip] if tip in known else self._read(tip) for tip in tips}
 
     def _read(self, tip: str) -> dict[str, ignoring.Rules]:

@@ -307,8 +307,19 @@ class Session:
         paths = project_paths.ProjectPaths(sandbox, settings, folder, guest.base, self._own_names, ignore)
         host = Replica(folder, guest.base, self.watches, paths.places, paths.sees)
         host.on_listing = lambda path, names: mounts.require_case_sensitive(f"{folder.top}/{path}", names)
-        objects, is_read_only = Objects(guest, self._writer, sandbox.folder), sandbox.git == "ro"
-        tools = Tools(guest, objects, paths, self._writer, in_guest, is_read_only, self._ref_conflict)
+        objects, task = Objects(guest, self._writer, sandbox.folder), sandbox.task
+        # A check runs the agent's code after the commit was chosen, and must not move the task's branch.
+        is_read_only = sandbox.git == "ro" or bool(task and task.is_check)
+        tools = Tools(
+            guest,
+            objects,
+            paths,
+            self._writer,
+            in_guest,
+            is_read_only,
+            self._ref_conflict,
+            task.name if task else None,
+        )
         files = FileSync(host, guest, paths, self._writer, self._held)
         recent = self._recent = RecentAgreements(sandbox.folder, after_crash and keeps_base)
         return Engine(files, Repositories(host, tools, recent, after_crash), recent, after_crash)
