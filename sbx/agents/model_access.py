@@ -163,7 +163,7 @@ def choose(sandbox: SandboxRecord, name: str, agent: Profile, spec: Spec) -> Pre
     if prepared.key and prepared.key not in spec.secret and grants.is_withheld(sandbox, prepared.key):
         raise SbxError(
             f'{name} needs "{prepared.key}", which you revoked for this project and so for its tasks',
-            f"`sbx run {name}` in the project's own folder grants it again",
+            f"`sbx run {name}` in the project's own folder grants it again; or pass --secret",
         )
     if spec.auth != "login":  # only the flag itself, not the memory of it, overrules the host's settings
         has_project = sandbox.workspace != "none" and not remotes.client_folder(sandbox.project)

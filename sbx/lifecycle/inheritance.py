@@ -2,22 +2,24 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import msgspec
 from msgspec.structs import replace
 
 from sbx.agents import records
 from sbx.audit.log import note
 from sbx.base import events, paths
 from sbx.base.errors import SbxError
+from sbx.base.files import Document
 from sbx.config.settings import Defaults, layered, load_settings
 from sbx.mcp import step as mcp
 from sbx.policy import store as rules
 from sbx.policy.step import PolicyStep
 from sbx.project import file
 from sbx.project.applied import Applied
-from sbx.sandbox import client, following, store
-from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox import client, following, remotes, store
+from sbx.sandbox.record import SandboxRecord, TaskRef
 from sbx.sandbox.step import Change, Spec, Step
 from sbx.secrets import grants
 from sbx.secrets.step import SecretStep, SigningStep
@@ -38,6 +40,10 @@ class InheritanceStep(Step):
         rest: dict[str, Any] = {key: [each for each in asked[key] if each not in own[key]] for key in asked}
         if not flags.preset and spec.preset == change.defaults.preset:
             own["preset"], rest["preset"] = [], spec.preset
+        if remotes.client_folder(
+            sandbox.project
+        ):  # a secret that a client lends is lent to this very sandbox
+            own["secret"] += [each for each in rest.pop("secret") if not grants.is_withheld(sandbox, each)]
         change.spec = replace(spec, **own)
         if following.holder_of_defaults(sandbox):
             change.inherited = Spec(**rest)
@@ -53,17 +59,19 @@ class InheritanceStep(Step):
                 step.apply(replace(change, sandbox=holder, spec=change.inherited))
             mcp.grant_requested(change.inherited, sandbox, holder)
         if not change.new and (spec.allow or spec.preset or spec.secret or spec.mcp):
-            client.reload_each(following.followers(sandbox))
+            client.reload_tasks(sandbox)
 
     def listed(self, sandbox: SandboxRecord) -> None:
-        for task in (tasks := following.followers(sandbox)):
+        for task in following.followers(sandbox) + following.remote_followers(sandbox):
             _empty_stand_in(task)
-        client.reload_each(tasks, warn=True)
+        client.reload_tasks(sandbox, warn=True)
 
     def removed(self, sandbox: SandboxRecord) -> None:
         hand_down(sandbox)
         if sandbox.created:  # it comes back from the trash without its project, and needs that one's denials
             rules.stop_following(sandbox)
+        if sandbox.task and (folder := remotes.client_folder(sandbox.project)):
+            shutil.rmtree(following.sent_by(folder, sandbox.task).folder, ignore_errors=True)
 
 
 def _empty_stand_in(task: SandboxRecord) -> SandboxRecord:
@@ -76,7 +84,7 @@ def hand_down(sandbox: SandboxRecord) -> None:
 
     So they keep all its restrictions, and of its grants only those that the settings files name.
     """
-    for task in following.followers(sandbox):
+    for task in following.followers(sandbox) + following.remote_followers(sandbox):
         holder = _empty_stand_in(task) if sandbox.created else following.stand_in(task)
         paths.private(holder.folder)
         try:
@@ -100,6 +108,64 @@ def _defaults(sandbox: SandboxRecord) -> Defaults:
     project = file.parse(Applied.of(sandbox).text, Path(sandbox.project))
     project.allow = []  # each task has those under a source of their own
     return layered(Defaults, load_settings().defaults(), project)
+
+
+class ProjectRules(Document, kw_only=True):
+    """What a task takes from a sandbox of its project that is on another machine."""
+
+    policy: rules.PolicyFile = msgspec.field(default_factory=rules.PolicyFile)
+    sensitive: list[str] = []
+    revoked_secrets: list[str] = []
+    has_sandbox: bool = False
+
+    @classmethod
+    def of(cls, holder: SandboxRecord) -> Self:
+        return cls(
+            policy=rules.for_tasks(holder),
+            sensitive=list(rules.sensitive_servers(holder)),
+            revoked_secrets=grants.lost(holder),
+            has_sandbox=bool(holder.created),
+        )
+
+    @classmethod
+    def combined(cls, parts: list["ProjectRules"]) -> Self:
+        """No part's presets open what another's have shut."""
+        whole = cls(has_sandbox=any(each.has_sandbox for each in parts))
+        for each in parts:
+            rules.join(whole.policy, each.policy)
+            whole.sensitive = sorted({*whole.sensitive, *each.sensitive})
+            whole.revoked_secrets = sorted({*whole.revoked_secrets, *each.revoked_secrets})
+        return whole
+
+    def after_removal(self) -> Self:
+        kept = rules.PolicyFile(
+            presets=self.policy.presets, rules=list(rules.restrictions(self.policy.rules))
+        )
+        if kept.presets is not None:
+            rules.join(kept, rules.PolicyFile(presets=rules.presets_of(None)))
+        return replace(self, policy=kept)
+
+    def receive(self, client_folder: Path, task: TaskRef) -> None:
+        """On the task's machine. Its own copy is stored last, so an interrupted call is repeated."""
+        holder = following.sent_by(client_folder, task)
+        path = paths.private(holder.folder) / "sent.json"
+        if (before := ProjectRules.load_or_new(path)) == self and path.exists():
+            return
+        self.policy.save(rules.path_of(holder))
+        rules.SensitiveMark(servers=self.sensitive).store(holder)
+        grants.withhold(holder, self.revoked_secrets)
+        if self.has_sandbox:
+            (holder.folder / following.HAS_SANDBOX).touch()
+        own = [each for each in store.scan()[0] if each.task == task and following.follows(each)]
+        own = [each for each in own if remotes.client_folder(each.project) == client_folder]
+        for sandbox in own:
+            grants.withdraw(sandbox, *{*self.revoked_secrets} - {*before.revoked_secrets})
+            if self.has_sandbox:
+                _empty_stand_in(sandbox)
+        if not self.has_sandbox:
+            (holder.folder / following.HAS_SANDBOX).unlink(missing_ok=True)
+        client.reload_each(own, warn=True)
+        self.save(path)
 
 
 def cut_off(sandbox: SandboxRecord, network: bool) -> None:

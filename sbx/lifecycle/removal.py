@@ -11,7 +11,7 @@ from sbx.base.errors import SbxError, explain
 from sbx.base.process import Process
 from sbx.config.settings import load_settings
 from sbx.lifecycle.steps import STEPS
-from sbx.sandbox import client, following, store
+from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import for_clients
 from sbx.vm import snapshots, status
@@ -63,7 +63,7 @@ def remove(
                 sandbox.folder.mkdir(mode=0o700, exist_ok=True)
                 files.write_atomic(sandbox.folder / name, data)
     shutil.rmtree(doomed, ignore_errors=True)
-    client.reload_each(following.followers(sandbox), warn=True)
+    client.reload_tasks(sandbox, warn=True)
 
 
 def matching_in_trash(name: str | None) -> list[store.Trashed]:

@@ -145,7 +145,7 @@ def _check_names(grant: McpGrant, offered: list[str], server: str, rules: Sequen
 def revoke(name: str | None, server: str, tools: Sequence[str] = ()) -> None:
     """End the grant, or only that of some tools. It holds for the next call, also on an open connection."""
     sandbox = following.for_revoking(name)
-    holders = (sandbox, *map(following.stand_in, following.followers(sandbox)))
+    holders = (sandbox, *_copies(sandbox))
     if (present := next(filter(None, (load_grants(each).get(server) for each in holders)), None)) is None:
         raise NotFoundError(
             f'"{server}" is not granted to sandbox "{sandbox.name}"', "`sbx mcp ls` shows grants"
@@ -160,8 +160,15 @@ def revoke(name: str | None, server: str, tools: Sequence[str] = ()) -> None:
     _revoke(sandbox, server, present, list(tools))
 
 
+def _copies(sandbox: SandboxRecord) -> list[SandboxRecord]:
+    """The other records that may hold one of its grants."""
+    stand_ins = map(following.stand_in, [sandbox, *following.followers(sandbox)])
+    return [*stand_ins, *following.remote_followers(sandbox)]
+
+
 def _revoke(sandbox: SandboxRecord, server: str, present: McpGrant, tools: list[str]) -> None:
-    for holder in (*map(following.stand_in, [sandbox, *following.followers(sandbox)]), sandbox):
+    stubs = [each for each in following.remote_followers(sandbox) if server in load_grants(each)]
+    for holder in (*_copies(sandbox), sandbox):
         if not tools:
             drop_grant(holder, server)
         elif server in McpGrants.of(holder).grants:
@@ -172,7 +179,8 @@ def _revoke(sandbox: SandboxRecord, server: str, present: McpGrant, tools: list[
     try:
         control.reload(sandbox)
     finally:
-        note(sandbox, "grant", of="mcp", event="revoked", server=server, tools=tools or list(present.pins))
+        for each in (sandbox, *stubs):
+            note(each, "grant", of="mcp", event="revoked", server=server, tools=tools or list(present.pins))
 
 
 def _revoke_everywhere(server: str) -> None:

@@ -4,6 +4,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from sbx.audit.log import note
 from sbx.base import events
@@ -42,7 +43,7 @@ def save_grant(sandbox: SandboxRecord, name: str, grant: McpGrant) -> None:
     """The caller reloads the sandbox."""
     said = {key: value for key, value in terms(grant).items() if value}
     note(sandbox, "grant", of="mcp", event="granted", server=name, **said)
-    reset_in_tasks(sandbox, name)
+    _reset_in_tasks(sandbox, name, grant)
     with McpGrants.editing(sandbox) as stored:
         stored.grants[name] = grant
 
@@ -51,14 +52,27 @@ def drop_grant(holder: SandboxRecord, name: str) -> bool:
     """Returns whether it had one of its own."""
     if name not in McpGrants.of(holder).grants:
         return False
-    reset_in_tasks(holder, name)
+    _reset_in_tasks(holder, name)
     with McpGrants.editing(holder) as stored:
         stored.grants.pop(name, None)
     return True
 
 
-def reset_in_tasks(sandbox: SandboxRecord, name: str) -> None:
-    """Before the project's grant changes. Its tasks' approvals and stand-ins went by the earlier one."""
+def _reset_in_tasks(sandbox: SandboxRecord, name: str, new: McpGrant | None = None) -> None:
+    """Before the project's grant changes. Its tasks' approvals and stand-ins went by the earlier one.
+
+    A task on another machine has a copy, which is replaced.
+    """
+    for stub in following.remote_followers(sandbox):
+        with contextlib.suppress(SbxError):
+            if (had := McpGrants.of(stub).grants.get(name)) and drop_grant(stub, name):
+                note(stub, "grant", of="mcp", event="revoked", server=name)
+                if new:
+                    save_grant(
+                        stub,
+                        name,
+                        replace(new, approved=[], revoked_tools=new.revoked_tools + had.revoked_tools),
+                    )
     for task in following.followers(sandbox):
         with contextlib.suppress(SbxError):  # while its grants cannot be read, it has none
             drop_grant(following.stand_in(task), name)

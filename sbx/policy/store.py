@@ -103,15 +103,19 @@ def read_shared(sandbox: SandboxRecord) -> PolicyFile:
     """The global rules that hold for it: this machine's, and its client's."""
     shared = read(None)
     for theirs in (_read(path, is_global=True) for path in _of_client(sandbox)):
-        shared.rules += theirs.rules
-        shared.revision += theirs.revision
-        if shared.presets is None:
-            shared.presets = theirs.presets
-        elif theirs.presets is not None:  # neither side opens what the other has shut
-            both, limits = presets_within(theirs.presets, shared.presets)
-            shared.rules += limits + presets_within(shared.presets, theirs.presets)[1]
-            shared.presets = both
+        join(shared, theirs)
     return shared
+
+
+def join(ours: PolicyFile, theirs: PolicyFile) -> None:
+    ours.rules += theirs.rules
+    ours.revision += theirs.revision
+    if ours.presets is None:
+        ours.presets = theirs.presets
+    elif theirs.presets is not None:  # neither side opens what the other has shut
+        both, limits = presets_within(theirs.presets, ours.presets)
+        ours.rules += limits + presets_within(ours.presets, theirs.presets)[1]
+        ours.presets = both
 
 
 def _read(path: Path, is_global: bool) -> PolicyFile:
@@ -272,10 +276,14 @@ def recorded(sandbox: SandboxRecord | None) -> Iterator[PolicyFile]:
                     events.warn(error.message)
 
 
+def all_denied() -> list[Rule]:
+    return [make_rule(each, deny=True) for each in (ANY_HOST, "0.0.0.0/0", "::/0", HOST_LOOPBACK)]
+
+
 def deny_everything(sandbox: SandboxRecord) -> None:
     """Global rules too then open nothing."""
     with recorded(sandbox) as stored:
-        stored.add(make_rule(each, deny=True) for each in (ANY_HOST, "0.0.0.0/0", "::/0", HOST_LOOPBACK))
+        stored.add(all_denied())
 
 
 def set_rules(

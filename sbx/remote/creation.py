@@ -22,7 +22,7 @@ from sbx.ports.step import PortStep
 from sbx.project import file, trust
 from sbx.project.applied import Applied, follows_a_file
 from sbx.project.step import can_publish, compare_files
-from sbx.remote import loans, mirror, served, stubs
+from sbx.remote import inheritance, loans, mirror, served, stubs
 from sbx.remote import operations as remote
 from sbx.remote.connection import Server
 from sbx.remote.host import Call, Wanted
@@ -222,6 +222,8 @@ def making(call: Call) -> Iterator[Any]:
                 hide=[*stubs.hidden(stub), *([*flags.hide, *_hidden_by_file(planned)] if own else ())],
                 workspace=stub.workspace if own else "none",
             )
+        if task := given.get("task"):
+            inheritance.prepare(call.host, server, task)
         agents = [merged.agent] if merged.agent and given.get("with_agent", True) else []
         with prepared(server, planned, merged, agents, held, new=not before) as server:
             changes = {"name": placed.name, "options": placed.options}
@@ -242,6 +244,9 @@ def making(call: Call) -> Iterator[Any]:
             if is_first:
                 free = [each for each in merged.publish if can_publish(each, flags)]
                 merged = replace(merged, publish=[*flags.publish, *free])
+            if task:
+                merged = replace(merged, mcp=inheritance.grant_servers(stub, task, merged.mcp, flags.mcp))
+                inheritance.send(server)  # what was revoked meanwhile could not reach it without a stub
             _grant(_change(stub, merged))
             (stub.folder / _GRANTED).touch()
             stubs.connect(stub)

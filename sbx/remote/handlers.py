@@ -14,7 +14,7 @@ from sbx.mcp.grants import McpGrants
 from sbx.mcp.step import McpStep
 from sbx.ports.step import PortStep
 from sbx.project.applied import Applied
-from sbx.remote import creation, loans, mirror, served, stubs  # noqa: F401 (creation has more handlers)
+from sbx.remote import creation, inheritance, loans, mirror, served, stubs  # noqa: F401 (creation has more handlers)
 from sbx.remote.connection import Server, key_of
 from sbx.remote.host import Call, send_rules
 from sbx.remote.operations import host_at
@@ -28,6 +28,19 @@ from sbx.workspace.clone import pull
 from sbx.workspace.guest_scripts import TransferLimit
 from sbx.workspace.record import Workspace
 
+# The calls that can change what a project's tasks inherit from its sandbox.
+_FOR_TASKS_TOO = (
+    *("policy.add", "policy.accept", "policy.remove", "policy.set_presets"),
+    *(
+        "secrets.revoke",
+        "secrets.grant",
+        "mcp.declassify",
+        "lifecycle.ensure",
+        "lifecycle.remove",
+        "storage.restore",
+    ),
+)
+
 
 def dispatch(address: str, function: Any, args: Any, options: Any) -> Any:
     route = route_of(function)
@@ -37,7 +50,11 @@ def dispatch(address: str, function: Any, args: Any, options: Any) -> Any:
             "use a machine for that: --host ssh://HOST, or --host local",
         )
     arguments = inspect.signature(function).bind(*args, **options).arguments
-    return HANDLERS[route.via](Call(host_at(address), function, dict(arguments)))
+    call = Call(host_at(address), function, dict(arguments))
+    if route.name not in _FOR_TASKS_TOO or arguments.get("everywhere"):
+        return HANDLERS[route.via](call)
+    with inheritance.passing_on(call.host, call.target):
+        return HANDLERS[route.via](call)
 
 
 def _stub(call: Call) -> SandboxRecord:

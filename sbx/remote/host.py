@@ -19,7 +19,7 @@ from sbx.base.process import in_background
 from sbx.base.text import one_line
 from sbx.config.options import Options
 from sbx.policy import store as rules
-from sbx.remote import loans, served
+from sbx.remote import inheritance, loans, served
 from sbx.remote.connection import Connection, Server
 from sbx.sandbox import remotes
 from sbx.sandbox.routing import route_of
@@ -160,6 +160,7 @@ class Host:
 
 def send_rules(server: Server) -> None:
     server.using(project=paths.empty_dir()).call(served.set_global_rules, rules.read(None))
+    inheritance.send(server)
 
 
 class Wanted(NamedTuple):

@@ -23,14 +23,15 @@ from sbx.base.values import checked_name
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
 from sbx.lifecycle import changes, removal, storage
+from sbx.lifecycle.inheritance import ProjectRules
 from sbx.lifecycle.reconcile import reconcile
 from sbx.mcp.grants import McpGrants
 from sbx.policy.store import PolicyFile
 from sbx.project.applied import Applied, follows_a_file
 from sbx.remote import mirror
 from sbx.remote.connection import Connection, RemoteRequest, copy, is_context_manager, item_type
-from sbx.sandbox import client, remotes, store, wire
-from sbx.sandbox.record import SandboxRecord, jail_pid
+from sbx.sandbox import client, following, remotes, store, wire
+from sbx.sandbox.record import SandboxRecord, TaskRef, jail_pid
 from sbx.sandbox.routing import SERVED, for_clients
 from sbx.sandbox.sessions import HELPER, exec_program, keep_program
 from sbx.sandbox.step import Spec
@@ -93,6 +94,19 @@ def set_global_rules(rules: PolicyFile) -> None:
                 client.reload(sandbox)
             except SbxError as error:
                 events.warn(error)
+
+
+@for_clients("client.project_rules")
+def project_rules() -> ProjectRules | None:
+    """Of the project's own sandbox here, even if that is only reserved."""
+    sandbox = following.sandbox_of(str(store.project_root()))
+    return ProjectRules.of(sandbox) if sandbox else None
+
+
+@for_clients("client.set_project_rules")
+def set_project_rules(tasks: list[tuple[TaskRef, ProjectRules]]) -> None:
+    for task, rules in tasks:
+        rules.receive(_client_folder(), task)
 
 
 @for_clients("client.set_personal_files")

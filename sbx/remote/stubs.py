@@ -78,6 +78,7 @@ def record(
         created=theirs.created,
         primary=theirs.primary,
         parent=theirs.parent,
+        is_cut_off=theirs.is_cut_off or bool(earlier and earlier.is_cut_off),
         hide=sorted({*theirs.hide, *hide, *(earlier.hide if earlier else ())}),
     )
     if stub != earlier:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, cast
 
 from sbx.base import events, paths
-from sbx.base.errors import NotRunningError, SbxError
+from sbx.base.errors import NotFoundError, NotRunningError, SbxError
 from sbx.base.process import in_background
 from sbx.channel import packets
 from sbx.sandbox import store, wire
@@ -157,9 +157,20 @@ def reload(sandbox: SandboxRecord, timeout: float = 60) -> None:
 
     A sandbox that is down reads them as it starts.
     """
-    from sbx.sandbox.following import followers
+    try:
+        reload_each([sandbox], timeout)
+    finally:
+        reload_tasks(sandbox, timeout)
 
-    reload_each([sandbox, *followers(sandbox)], timeout)
+
+def reload_tasks(sandbox: SandboxRecord, timeout: float = 60, *, warn: bool = False) -> None:
+    """Those that inherit from it."""
+    from sbx.sandbox.following import followers, remote_followers
+
+    for stub in (stubs := remote_followers(sandbox)):
+        with contextlib.suppress(NotFoundError):
+            warm_up(stub)  # its link delivers the change, even if that machine can be reached only later
+    reload_each(followers(sandbox) + stubs, timeout, warn=warn)
 
 
 def reload_all() -> None:

@@ -4,27 +4,43 @@ It reads those of the project's sandbox in place, so no copy can outlive a revoc
 no sandbox, a stand-in in the task's own folder holds what the settings and sbx.toml grant.
 """
 
+import hashlib
 import os
 from pathlib import Path
-
-from msgspec.structs import asdict, replace
 
 from sbx.base import paths
 from sbx.base.errors import SbxError
 from sbx.sandbox import remotes, store
-from sbx.sandbox.record import SandboxRecord, folder_of
+from sbx.sandbox.record import SandboxRecord, TaskRef, folder_of
+
+# A file among what a client has sent.
+HAS_SANDBOX = "has-sandbox"
 
 
 class StandIn(SandboxRecord, kw_only=True):
-    """It has its task's id, and so shares that audit trail."""
+    """A folder with rules and grants for a task. It has the task's id, and so shares its audit trail."""
+
+    place: Path
 
     @property
     def folder(self) -> Path:
-        return folder_of(self.id) / "for-project"
+        return self.place
 
 
 def stand_in(task: SandboxRecord) -> StandIn:
-    return StandIn(**asdict(replace(task, task=None, created=None, primary=False)))
+    return StandIn(id=task.id, name=task.name, project=task.project, place=task.folder / "for-project")
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def sent_by(client_folder: Path, task: TaskRef) -> StandIn:
+    """What a client on another machine last said of the task's project."""
+    place = client_folder / "tasks" / key_of(task.project, task.name, task.is_check)
+    return StandIn(
+        id="", name=task.name, project="", place=place, created=(place / HAS_SANDBOX).exists() or None
+    )
 
 
 def follows(sandbox: SandboxRecord) -> bool:
@@ -40,25 +56,39 @@ def followers(sandbox: SandboxRecord) -> list[SandboxRecord]:
     return [each for each in tasks if each.task and each.task.project == sandbox.project]
 
 
+def remote_followers(sandbox: SandboxRecord) -> list[SandboxRecord]:
+    """The stubs of its project's tasks. A sandbox on another machine leads only those on the same."""
+    stubs = store.stubs() if sandbox.primary and not isinstance(sandbox, store.Trashed) else []
+    tasks = (each for each in stubs if sandbox.host in (None, each.host) and not each.is_cut_off)
+    return [each for each in tasks if each.task and each.task.project == sandbox.project]
+
+
 def for_revoking(name: str | None) -> SandboxRecord:
     """A project with no sandbox gets a reserved one if it has tasks, since those hold its grants."""
-    return store.reserve(name) if followers(store.existing_or_planned(name)) else store.require_reserved(name)
+    planned = store.existing_or_planned(name)
+    has_tasks = followers(planned) or remote_followers(planned)
+    return store.reserve(name) if has_tasks else store.require_reserved(name)
 
 
-def leader(task: SandboxRecord) -> SandboxRecord | None:
-    """The project's sandbox, which may be only reserved. Raises if a damaged record may be that one."""
-    if not (task.task and follows(task)) or remotes.client_folder(task.project):
-        return None
+def sandbox_of(project: str) -> SandboxRecord | None:
+    """It may be only reserved. Raises if there is none, but a damaged record that may be the one."""
     known, damaged = store.scan()
-    if found := next((each for each in known if each.primary and each.project == task.task.project), None):
+    if found := next((each for each in known if each.primary and each.project == project), None):
         return found
     ruled = (each.parent for each in paths.data_dir().glob("sandboxes/[!.]*/policy.json"))
     for lost in (*damaged, *(each.name for each in ruled if not os.path.lexists(each / "sandbox.json"))):
         raise SbxError(
-            f'the record of sandbox {lost} cannot be read, and may be that of the project of "{task.name}"',
+            f"the record of sandbox {lost} cannot be read, and may hold the rules for the tasks of {project}",
             f"repair {folder_of(lost) / 'sandbox.json'}, or `sbx rm {lost}`",
         )
     return None
+
+
+def leader(task: SandboxRecord) -> SandboxRecord | None:
+    if not (task.task and follows(task)):
+        return None
+    folder = remotes.client_folder(task.project)
+    return sent_by(folder, task.task) if folder else sandbox_of(task.task.project)
 
 
 def sources(sandbox: SandboxRecord) -> list[SandboxRecord]:
@@ -73,7 +103,7 @@ def holder_of_defaults(sandbox: SandboxRecord) -> SandboxRecord | None:
     """What takes the grants of the settings files for it. None if its project's sandbox has them."""
     if not follows(sandbox):
         return sandbox
-    if isinstance(last := sources(sandbox)[-1], StandIn):
-        paths.private(last.folder)
-        return last
-    return None
+    if (last := sources(sandbox)[-1]).created:
+        return None
+    paths.private(last.folder)
+    return last

@@ -145,6 +145,15 @@ def revoked(sandbox: SandboxRecord) -> list[str]:
     return sorted(grants.placeholders.keys() - grants.granted.keys())
 
 
+def lost(holder: SandboxRecord) -> list[str]:
+    """Those that it no longer has, and those that were revoked only for its tasks."""
+    return sorted({*revoked(holder), *_Grants.of(holder).declined})
+
+
+def withhold(holder: SandboxRecord, names: list[str]) -> None:
+    _Grants(declined=names).store(holder)
+
+
 def variable_with_value(secret: Secret) -> str | None:
     """The first of the secret's variables that this process's environment sets."""
     names = (*secret.binding.variables, *secret.binding.also_from)
@@ -266,12 +275,12 @@ def revoke(sandbox: SandboxRecord, name: str) -> bool:
 
 
 def _revoke_in_tasks(sandbox: SandboxRecord, name: str) -> bool:
-    """End what its tasks hold on the project's behalf: their agents' keys, and their stand-ins' grants."""
+    """End what its tasks hold on the project's behalf: agents' keys, stand-ins' grants, and loans."""
     had = False
-    for task in following.followers(sandbox):
+    for task in following.followers(sandbox) + following.remote_followers(sandbox):
         try:
             had |= revoke(following.stand_in(task), name)
-            if (own := _Grants.of(task)).for_agent.get(name) and name in own.granted:
+            if name in (own := _Grants.of(task)).granted and (task.host or own.for_agent.get(name)):
                 had = True
                 withdraw(task, name)
             elif name in own.granted:

@@ -1,14 +1,14 @@
 """What a task has of its project's rules and grants, and when it loses them."""
 
-import pytest
 from unittest.mock import Mock
+
+import pytest
 
 from sbx import api
 from sbx.agents import model_access, profile, records
 from sbx.base.errors import SbxError
 from sbx.lifecycle.reconcile import inherit, reconcile
-from sbx.mcp.grants import Offer, load_grants, names_tool
-from sbx.mcp.grants import McpGrants
+from sbx.mcp.grants import McpGrants, Offer, load_grants, names_tool
 from sbx.policy import store as rules
 from sbx.policy.presets import Registries
 from sbx.policy.rules import RuleSpec, make_rule
@@ -45,7 +45,9 @@ def project(**flags):
 def task(name="t", is_check=False, **flags):
     root = store.project_root()
     (worktree := root.with_name(name)).mkdir()
-    spec = Spec(start=False, workspace="none", project=worktree, task=TaskRef(name, str(root), is_check), **flags)
+    spec = Spec(
+        start=False, workspace="none", project=worktree, task=TaskRef(name, str(root), is_check), **flags
+    )
     return reconcile(store.reserve(name), spec).sandbox
 
 
@@ -230,7 +232,10 @@ def test_a_fork_keeps_the_denials_and_follows_nothing(inherit_grants):
     fork = inherit(task(), stopped_sandbox("fork"), inherit_grants, lambda child: None)
     cli("secret", "grant", "extra")
     assert "deny denied.test" in map(str, rules.load(fork).rules)
-    assert (secrets("fork"), reaches("usual.test", "fork")) == ({"usual"} if inherit_grants else set(), inherit_grants)
+    assert (secrets("fork"), reaches("usual.test", "fork")) == (
+        {"usual"} if inherit_grants else set(),
+        inherit_grants,
+    )
 
 
 @pytest.mark.parametrize("network", [True, False])
@@ -244,5 +249,7 @@ def test_cutting_off_takes_everything_and_no_later_grant_arrives(network):
     cli("policy", "allow", "extra.test")
     cut = store.require("t")
     assert not (secrets() or servers() or SigningGrant.in_force(cut).public_key or records.prepared(cut))
-    assert not (reaches("extra.test") or reaches("denied.test") or any(r.agent for r in rules.load(cut).rules))
+    assert not (
+        reaches("extra.test") or reaches("denied.test") or any(r.agent for r in rules.load(cut).rules)
+    )
     assert cut.holds_writes and reaches("usual.test") == network
