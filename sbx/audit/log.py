@@ -9,6 +9,7 @@ import fcntl
 import os
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ _encode = msgspec.json.Encoder(enc_hook=str).encode
 class AuditLog(Closing):
     def __init__(self, sandbox_id: str, name: str) -> None:
         self.generation = 0
+        # Gets each record's kind and fields, in the caller's thread, also in a flood.
+        self.on_record: Callable[[str, Record], None] = lambda kind, fields: None
         self._id, self._name = sandbox_id, name
         self._floods = chain.FloodCounter(time.monotonic())
         self._thread_lock = threading.Lock()
@@ -48,6 +51,7 @@ class AuditLog(Closing):
 
     def append(self, kind: str, fields: Record) -> int:
         """Like `record`, with the fields as a dict."""
+        self.on_record(kind, fields)
         with self._thread_lock:
             now = time.monotonic()
             traffic = kind in chain.TRAFFIC

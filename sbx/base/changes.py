@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 from watchdog import events
@@ -16,7 +16,7 @@ _WRITES: list[type[events.FileSystemEvent]] = [
 ]
 
 
-def changes(folder: Path, pattern: str = "*", period: float = 1) -> Iterator[None]:
+def changes(folders: Path | list[Path], pattern: str = "*", period: float = 1) -> Generator[None, None, None]:
     """Yields at once, then whenever a matching file is written, and at least every `period` seconds.
 
     The period covers what no event reports: a writer that died, a folder that does not exist yet, and a
@@ -30,7 +30,8 @@ def changes(folder: Path, pattern: str = "*", period: float = 1) -> Iterator[Non
 
     observer = Observer()
     with contextlib.suppress(OSError):
-        observer.schedule(Handler(patterns=[pattern]), str(folder), event_filter=_WRITES)
+        for folder in folders if isinstance(folders, list) else [folders]:
+            observer.schedule(Handler(patterns=[pattern]), str(folder), event_filter=_WRITES)
         observer.start()
     try:
         while True:

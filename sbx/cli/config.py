@@ -94,7 +94,7 @@ hooks = add_group(
     "sbx hook add on-denial",
 )
 
-Event = Literal["before-start", "after-stop", "on-denial", "on-approval-request"]
+Event = Literal["before-start", "after-stop", "on-denial", "on-approval-request", "on-state-change"]
 
 
 @hooks.command("ls", epilog="Example: sbx hook ls --json")

@@ -30,7 +30,7 @@ group = add_group(
 
 TaskName = Annotated[str, Word("TASK", "The task, from `sbx task ls`.")]
 _NOT_FOR_TASKS = ("agent", "git", "publish")
-_HEADINGS = ("TASK", "AGENT", "STATE", "MACHINE", "COMMITS", "LINES", "AGE", "PAGES")
+_HEADINGS = ("TASK", "AGENT", "STATE", "MACHINE", "COMMITS", "LINES", "TOKENS", "DENIED", "AGE", "PAGES")
 
 
 @group.command(cls=flags.WithTail, epilog="Example: sbx task new login 'Add a login page'")
@@ -59,15 +59,19 @@ def new(
 def _row(task: TaskInfo) -> tuple[object, ...]:
     lines = None if task.added is None else f"+{task.added} -{task.removed}"
     age, pages = output.age(task.created), " ".join(page.url for page in task.pages) or None
-    return task.name, task.agent, task.state, task.machine, task.commits, lines, age, pages
+    totals = f"{task.tokens:,}", task.denials
+    return task.name, task.agent, task.state, task.machine, task.commits, lines, *totals, age, pages
 
 
 def _show(found: list[TaskInfo], as_json: bool) -> None:
     output.listing(
         found, as_json, _HEADINGS, _row, "There is no task. `sbx task new NAME PROMPT` starts one."
     )
-    for each in (each for each in found if each.problem and not as_json):
-        output.warn(f"{each.name}: {each.problem}")
+    for each in () if as_json else found:
+        if each.state in ("waiting", "failed") and (why := each.reason or each.last_output):
+            output.notice(f"{each.name}: {one_line(' '.join(why.splitlines()[-1:]), 200)}")
+        if each.problem:
+            output.warn(f"{each.name}: {each.problem}")
 
 
 @group.command("ls", epilog="Example: sbx task ls --json")

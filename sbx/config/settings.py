@@ -96,7 +96,7 @@ class ApprovalSettings(Section):
     timeout: Duration = Duration(120)
     # How long an approval waits for its request to be sent again.
     valid_for: Duration = Duration(600)
-    # Whether a desktop notification tells you of requests that need you.
+    # Whether a desktop notification tells you of requests and agents that need you.
     notify: bool = True
 
 
@@ -189,6 +189,8 @@ class LimitSettings(Section):
     boot_timeout: Duration = Duration(300)
     # How long a sandbox may be idle before it is suspended. 0 means never.
     idle_suspend: Duration = Duration(30 * 60)
+    # The same for a task, where a waiting agent counts as idle.
+    task_idle_suspend: Duration = Duration(10 * 60)
     # A VM pauses when a disk that it writes to has less than this left.
     host_reserve: Size = Size(1 << 30)
     # The memory that QEMU, the proxy, hooks and MCP servers may use, on top of the guest's.

@@ -23,6 +23,7 @@ EVENTS = {
     "after-stop": "after its VM is gone",
     "on-denial": "when a request is refused",
     "on-approval-request": "when a request waits for your answer",
+    "on-state-change": "when an agent works, waits for you, is done or has failed",
 }
 
 # Enough to reach the desktop and to call sbx. Keys in the supervisor's environment stay there.

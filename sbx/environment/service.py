@@ -13,7 +13,7 @@ from typing import Any
 from sbx.agents import profile, records
 from sbx.base.errors import SbxError
 from sbx.base.text import one_line
-from sbx.environment.hooks import hook_path, misnamed_hooks, run_hook
+from sbx.environment.hooks import EVENTS, hook_path, misnamed_hooks, run_hook
 from sbx.project import devcontainer
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.server import answers
@@ -29,6 +29,8 @@ START_LOG = "/tmp/sbx-start.log"
 _LOGGED = f"{RUN_COMMAND} >>{START_LOG} 2>&1 || {{ status=$?; tail -n 3 {START_LOG}; exit $status; }}"
 # The guest decides how many denials there are, so each hook runs one at a time with a short queue.
 MAX_WAITING = 32
+# It outlives a generation, since an agent's last change comes with its machine's end.
+_STATE_HOOK = "on-state-change"
 # Where the guest's code is.
 CODE = "/run/sbx/lib"
 # Folders in a home that many programs share.
@@ -136,6 +138,7 @@ class HookService(Service):
         self._waiting: dict[str, deque[dict[str, Any]]] = {}
         self._dropped: Counter[str] = Counter()
         self._has_run = False
+        self._state_hooks: asyncio.Task[None] | None = None
 
     async def prepare(self, adopting: bool) -> None:
         if not adopting:
@@ -150,9 +153,11 @@ class HookService(Service):
                 self.context.notice(f"warning: {problem}")
 
     async def release(self) -> None:
-        self._waiting = {}
+        self._waiting = {name: queue for name, queue in self._waiting.items() if name == _STATE_HOOK}
 
     async def stopped(self) -> None:
+        if self._state_hooks:
+            await asyncio.wait([self._state_hooks], timeout=self.context.settings.hooks.timeout)
         if self._has_run:
             self._has_run = False
             await self._run_or_warn("after-stop", {})
@@ -160,22 +165,27 @@ class HookService(Service):
     def on_event(self, event: str, details: dict[str, Any]) -> None:
         name = f"on-{event}"
         if name not in self._waiting:
-            if not os.path.lexists(hook_path(name)):
+            if name not in EVENTS or not os.path.lexists(hook_path(name)):
                 return
             self._waiting[name] = deque()
-            self.context.spawn(self._run_queue(name, self._waiting))
+            work = self._run_queue(name, self._waiting[name])
+            if name == _STATE_HOOK:
+                self._state_hooks = asyncio.create_task(work)
+            else:
+                self.context.spawn(work)
         if len(self._waiting[name]) < MAX_WAITING:
             self._waiting[name].append(details)
         else:
             self._dropped[name] += 1
 
-    async def _run_queue(self, name: str, waiting: dict[str, deque[dict[str, Any]]]) -> None:
+    async def _run_queue(self, name: str, queue: deque[dict[str, Any]]) -> None:
         try:
-            while waiting[name]:
-                details = waiting[name].popleft() | {"dropped": self._dropped.pop(name, 0)}
+            while queue:
+                details = queue.popleft() | {"dropped": self._dropped.pop(name, 0)}
                 await self._run_or_warn(name, details)
         finally:
-            del waiting[name]
+            if self._waiting.get(name) is queue:
+                del self._waiting[name]
 
     async def _run(self, event: str, details: dict[str, Any]) -> None:
         sandbox = self.context.sandbox

@@ -109,6 +109,7 @@ class Program:
         self.user = user
         self.started = time.time()
         self.is_terminal = size is not None
+        self.size = size
         self.persistent = self.is_terminal
         self.label = label
         self.client: Stream | None = None
@@ -289,8 +290,32 @@ class Program:
             self._input = None
 
     def resize(self, rows: int, columns: int) -> None:
+        self.size = [rows, columns]
         if self._input is not None:
             fcntl.ioctl(self._input, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def progress(self) -> dict[str, Any]:
+        """Signs of work that its output does not give."""
+        if self.outcome:
+            return {}
+        keys = self.is_terminal and self._input is not None and termios.tcgetattr(self._input)
+        return {
+            "reads_keys": not (keys and keys[3] & termios.ICANON),
+            "cpu_seconds": self.group.usage()["cpu_seconds"],
+            "uptime": time.clock_gettime(time.CLOCK_BOOTTIME),
+            "latest_job": self._latest_job(),
+        }
+
+    def _latest_job(self) -> float:
+        """When it began. A process group is one job, so a server's later children are no new ones."""
+        began: dict[int, int] = {}
+        for pid in map(int, (self.group.folder / "cgroup.procs").read_text().split()):
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+                group, start = int(fields[2]), int(fields[19])
+                job = pid if group == self.pid else group
+                began[job] = min(start, began.get(job, start))
+        return max(began.values(), default=0) / os.sysconf("SC_CLK_TCK")
 
     def signal(self, number: int) -> None:
         if number == signal.SIGKILL:
@@ -462,3 +487,10 @@ async def output(id: str, start: int, wait: bool) -> dict[str, Any]:
         await asyncio.sleep(0.2)
     data = base64.b64encode(kept.since(start)).decode()
     return {"data": data, "end": kept.total, "ended": session.ended.is_set()}
+
+
+@operation("glance")
+async def glance(id: str, start: int, most: int) -> dict[str, Any]:
+    session = _find(id)
+    piece = await output(id, max(start, session.scrollback.total - most), wait=False)
+    return piece | {"size": session.size} | session.progress()

@@ -75,29 +75,32 @@ def _decision_record(decision: Decision) -> dict[str, Any]:
 
 
 class Notifier:
-    """Desktop notifications, where there is a desktop."""
+    """Tells the user of requests that are held or denied."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self._last: dict[str, float] = {}
 
     def show(self, item: Item) -> None:
-        if not self.context.settings.approvals.notify or not os.environ.get("DBUS_SESSION_BUS_ADDRESS"):
-            return
         if time.monotonic() - self._last.get(item.state, -math.inf) >= _MIN_INTERVAL[item.state]:
             self._last[item.state] = time.monotonic()
-            import html
-
             title = f'"{self.context.sandbox.name}" {_TITLES[item.state]}'
-            # Notification servers read the body as markup.
-            body = f"{html.escape(item.summary[:200], quote=False)}\nsbx approve {item.id}"
-            self.context.spawn(asyncio.to_thread(_send, title, body))
+            notify(self.context, title, f"{item.summary[:200]}\nsbx approve {item.id}")
 
 
-def _send(title: str, body: str) -> None:
+def notify(context: Context, title: str, text: str) -> None:
+    """Show it on the desktop, where there is one and the user wants that."""
+    if context.settings.approvals.notify and os.environ.get("DBUS_SESSION_BUS_ADDRESS"):
+        context.spawn(asyncio.to_thread(_send, title, text))
+
+
+def _send(title: str, text: str) -> None:
+    import html
+
     from jeepney import DBusAddress, new_method_call
     from jeepney.io.blocking import open_dbus_connection
 
+    body = html.escape(text, quote=False)  # notification servers read it as markup
     name = "org.freedesktop.Notifications"
     server = DBusAddress("/org/freedesktop/Notifications", bus_name=name, interface=name)
     message = new_method_call(server, "Notify", "susssasa{sv}i", ("sbx", 0, "", title, body, [], {}, -1))

@@ -1,21 +1,20 @@
 """What a sandbox's agent is doing, as its supervisor last stored it."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import msgspec
 
 from sbx.base.files import SandboxDocument
+from sbx.programs.states import Ended, Run, State
 from sbx.sandbox.record import SandboxRecord
 from sbx.vm import status
 from sbx.vm.records import Machine
-
-State = Literal["working", "waiting", "done", "failed"]
 
 
 class Activity(msgspec.Struct, kw_only=True):
     # None if no agent has run, or if the user has stopped it. "waiting" is for the user.
     state: State | None = None
-    # When that state began.
+    # When that state began. None if its machine and its supervisor ended together.
     since: float | None = None
     # Why, in sbx's own words, where the state does not say it all.
     reason: str | None = None
@@ -31,13 +30,20 @@ class StoredActivity(SandboxDocument, kw_only=True):
     NAME: ClassVar[str] = "activity.json"
 
     activity: Activity = msgspec.field(default_factory=Activity)
-    # Whether its agent was still running.
-    is_running: bool = False
+    # While its agent runs: that program's id, and what the next supervisor goes on from.
+    session: str | None = None
+    run: Run | None = None
+
+
+def ending_of(machine: Machine) -> Ended:
+    """For an agent whose machine has stopped under it, or is stopping."""
+    is_wanted = not machine.stop_reason and (machine.stopping or not machine.current)
+    return Ended(None) if is_wanted else Ended("failed", "its machine ended")
 
 
 def current(sandbox: SandboxRecord) -> Activity:
     """The supervisor may have died with the machine, and then has stored nothing about that."""
     stored, machine = StoredActivity.of(sandbox), Machine.of(sandbox)
-    if stored.is_running and status.state_of(sandbox, machine) == "stopped":
-        return msgspec.structs.replace(stored.activity, state="failed", reason="its machine ended")
-    return stored.activity
+    if not stored.run or status.state_of(sandbox, machine) != "stopped":
+        return stored.activity
+    return msgspec.structs.replace(stored.activity, since=None, **ending_of(machine)._asdict())

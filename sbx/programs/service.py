@@ -43,18 +43,22 @@ class Prompts:
     """Tells from a program's input when the user has given an agent a prompt."""
 
     def __init__(self, terminal: bool) -> None:
-        self._terminal, self.count = terminal, 0
+        self.terminal, self.count = terminal, 0
+        # The user's keys so far. A terminal also sends reports of its own.
+        self.keys = 0
         self._is_pasting = self._has_text = False
 
     def feed(self, data: bytes) -> bool:
         """Returns whether a prompt is sent with this. Enter alone only answers a question of the agent's."""
-        is_sent = self._feed_keys(data) if self._terminal else bool(_MESSAGE.search(data))
+        is_sent = self._feed_keys(data) if self.terminal else bool(_MESSAGE.search(data))
         self.count += is_sent
+        self.keys += is_sent
         return is_sent
 
     def _feed_keys(self, data: bytes) -> bool:
         is_sent = False
         for key in _KEY.finditer(data):
+            self.keys += bool(key[1] or len(key[0]) == 1 or _TEXT.fullmatch(key[0]))
             if key[0] in (_PASTE_START, _PASTE_END):
                 self._is_pasting, self._has_text = key[0] == _PASTE_START, True
             elif key[1] and not self._is_pasting:
@@ -75,6 +79,8 @@ class Deadlines(SandboxDocument, kw_only=True):
 class SessionService(Service):
     # The owner sets it. It gives the guest's arguments for a program that runs in the project's container.
     container_entry: Callable[[], Awaitable[dict[str, Any]]]
+    # And this, which tells whether a program is an agent that does nothing until the user comes.
+    is_resting: Callable[[str], bool]
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -83,14 +89,19 @@ class SessionService(Service):
         self._timed_out: set[str] = set()
         self._helpers: set[str] = set()
         # By session, each agent that is running, and the prompts that it has had.
-        self._agents: dict[str, tuple[str, Prompts]] = {}
+        self.agents: dict[str, tuple[str, Prompts]] = {}
         self._streams: dict[str, Stream] = {}
         self._callers: set[ControlCaller] = set()
         self._deadlines = Deadlines()
         self._pasting = asyncio.Lock()
 
     def busy(self) -> bool:
-        return bool(self._running)
+        if not self.context.sandbox.task:
+            return bool(self._running)
+        return any(self.is_attached(each) or not self.is_resting(each) for each in self._running)
+
+    def is_attached(self, ident: str | None) -> bool:
+        return ident in self._streams
 
     async def opened(self) -> None:
         self._deadlines = Deadlines()
@@ -102,7 +113,7 @@ class SessionService(Service):
             if session.label.startswith(HELPER):
                 self._helpers.add(session.id)
             elif session.label:
-                self._agents[session.id] = one_line(session.label, 60), Prompts(session.terminal)
+                self.agents[session.id] = one_line(session.label, 60), Prompts(session.terminal)
             self._track(session.id)
             self.context.spawn(self._await_end(session.id))
 
@@ -113,7 +124,7 @@ class SessionService(Service):
 
     async def release(self) -> None:
         self._running.clear()
-        self._agents.clear()
+        self.agents.clear()
 
     @answers(sessions.list_programs)
     async def listing(self) -> list[SessionInfo]:
@@ -142,7 +153,8 @@ class SessionService(Service):
             raise
         self._track(ident)
         if spec.label and ident not in self._helpers:
-            self._agents[ident] = spec.label, Prompts(spec.size is not None)
+            self.agents[ident] = spec.label, Prompts(spec.size is not None)
+            self.context.emit("agent-started", session=ident, agent=spec.label)
         caller.reply(ident)
         await self._relay(caller, ident, stream, detached=spec.detach)
 
@@ -151,20 +163,27 @@ class SessionService(Service):
         program = spec.label or os.path.basename(spec.argv[0])
         if spec.is_run:
             await self.context.begin_turn(program, "run", ident)
-        elif spec.label == f"{HELPER}copy_in" and not self._agents:
+        elif spec.label == f"{HELPER}copy_in" and not self.agents:
             await self.context.begin_turn("sbx cp", "cp", "")
-        elif not (self._agents or spec.label.startswith(HELPER)):
+        elif not (self.agents or spec.label.startswith(HELPER)):
             await self.context.begin_turn(program, "exec", "")
 
     async def _to_guest(self, caller: ControlCaller, ident: str, stream: Stream) -> None:
         with contextlib.suppress(ConnectionError, EOFError, ProtocolError):
             while True:
                 kind, payload = await packets.read(caller.reader.readexactly)
-                agent, prompts = self._agents.get(ident, ("", None))
-                if prompts and kind == packets.STDIN and prompts.feed(payload):
-                    await self.context.begin_turn(agent, "prompt", ident, prompts.count)
+                if kind == packets.STDIN and ident in self.agents:
+                    await self._note_input(ident, payload)
                 await stream.write(packets.encode(kind, payload))
         stream.close()
+
+    async def _note_input(self, ident: str, data: bytes) -> None:
+        agent, prompts = self.agents[ident]
+        keys, is_prompt = prompts.keys, prompts.feed(data)
+        if prompts.keys > keys:
+            self.context.emit("typed", session=ident)
+        if is_prompt:
+            await self.context.begin_turn(agent, "prompt", ident, prompts.count)
 
     def _record_start(self, ident: str, spec: ExecSpec) -> None:
         audit = self.context.audit
@@ -198,12 +217,12 @@ class SessionService(Service):
                 is_ready = await guest.ask(
                     bool, "await-input", timeout=_READY + 60, id=ident, seconds=_READY if wait else 0
                 )
-            if ident not in self._agents or (wait and not is_ready):
+            if ident not in self.agents or (wait and not is_ready):
                 raise SbxError(
                     "the agent did not become ready for the prompt, which was not sent",
                     f"see what it says: sbx attach -n {self.context.sandbox.name} {ident}",
                 )
-            agent, prompts = self._agents[ident]
+            agent, prompts = self.agents[ident]
             prompts.count += 1
             await self.context.begin_turn(agent, "prompt", ident, prompts.count)
             await guest.call("paste", timeout=_READY, id=ident, text=text)
@@ -267,8 +286,8 @@ class SessionService(Service):
             ending = msgspec.structs.replace(ending or Exit(0), status=TIMED_OUT, reason="timeout")
         if ended := self._running.pop(ident, None):
             ended.set()
-            self._agents.pop(ident, None)
-            self.context.emit("program-ended", session=ident)
+            self.agents.pop(ident, None)
+            self.context.emit("program-ended", session=ident, exit=ending)
             with contextlib.suppress(SbxError, OSError):
                 fields: dict[str, Any] = msgspec.structs.asdict(ending) if ending else {"reason": reason}
                 kind = "helper-exit" if ident in self._helpers else "command-exit"

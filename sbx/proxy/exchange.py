@@ -34,7 +34,7 @@ from sbx.http.messages import (
 )
 from sbx.http.names import canonical_host
 from sbx.policy.decision import READ_METHODS, Decision, Request
-from sbx.proxy import frames, tokens
+from sbx.proxy import frames, model_calls, tokens
 from sbx.proxy.bodies import check_size, refusing_unreadable
 from sbx.proxy.credentials import misplaced
 from sbx.proxy.dial import ConnectionPool, login_wanted
@@ -62,10 +62,13 @@ _MAX_KEPT = 64 << 10
 class _CheckedGuest:
     """The guest's end as a pipe, from which nothing of a message can be read until all of it has passed."""
 
-    def __init__(self, pipe: Pipe, first: bytes, check: ModelCheck, decision: Decision) -> None:
+    def __init__(
+        self, pipe: Pipe, first: bytes, check: ModelCheck, decision: Decision, on_message: Callable[[], None]
+    ) -> None:
         self._pipe = pipe
         self._check = check
         self._decision = decision
+        self._on_message = on_message
         self._messages = frames.MessageReader(MAX_MODEL_BODY)
         self._messages.feed(first)
         self._gaps = frames.MessageGaps()
@@ -83,6 +86,7 @@ class _CheckedGuest:
                 self._messages.feed(data)
             if not message.is_control:
                 await self._check.check_message(self._decision, message.frames)
+                self._on_message()
         return b"".join(message.frames)
 
     async def write(self, data: bytes, /) -> None:
@@ -112,6 +116,20 @@ class Exchange(ScreenedTransfer):
     _outgoing: "Http1Request | Http2Request | None" = None
     _upload: asyncio.Task[None] | None = None
     _upload_failure: Exception | None = None
+    _calls: model_calls.ModelCalls | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self.status == 101 and self._calls is not None and not self._calls.is_open
+
+    def count_received(self, data: bytes) -> bytes:
+        if self._calls:
+            self._calls.feed(data)
+        return super().count_received(data)
+
+    def _note_question(self) -> None:
+        if self._calls and self.model and self.model.question:
+            self._calls.ask(self.model.question)
 
     async def run(self) -> None:
         to, request = self._destination, self._request
@@ -136,6 +154,9 @@ class Exchange(ScreenedTransfer):
             grants = self.gate.vault.grants
             if grants and (hint := misplaced(grants.values(), request.headers, request.target)):
                 self.details["hint"] = hint
+            if self.model and model_calls.generates(decision.request):
+                self._calls = model_calls.ModelCalls(self.gate.emit, is_socket=request.upgrade)
+                self._note_question()
             if decision.logins and (token_request := tokens.recognise(self.gate, decision)):
                 response = await self._ask_issuer(decision, token_request)
             else:
@@ -147,6 +168,8 @@ class Exchange(ScreenedTransfer):
             self.error = self.error or "the client left"
             raise
         finally:
+            if self._calls:
+                self._calls.finish(self.status if (self.status or 0) >= 400 else None)
             self._abort_upstream()
             self.close()
 
@@ -250,7 +273,7 @@ class Exchange(ScreenedTransfer):
 
         if self.model is None:
             return await splice(self.gate.budget, guest, server, self.count_sent, inward)
-        checked = _CheckedGuest(*guest, self.model, decision)
+        checked = _CheckedGuest(*guest, self.model, decision, self._note_question)
         try:
             await splice(self.gate.budget, (checked, b""), server, self.count_sent, inward)
         except DeniedError as error:
@@ -278,6 +301,8 @@ class Exchange(ScreenedTransfer):
             message = str(error) if isinstance(error, SbxError) else f"{decision.request} failed: {error}"
             refusal, status = decision.refused(self.gate.vault.scrubber.scrub_text(message), hint), 502
             self.error = refusal.reason
+        if self._calls:
+            self._calls.finish(status)
         if self._reply.started:
             return
         report = self.push and status == 403 and self.push.refusal(refusal.refused_refs, refusal.explanation)

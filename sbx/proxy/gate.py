@@ -8,7 +8,7 @@ import contextlib
 import functools
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal
 
@@ -122,6 +122,8 @@ class Gate:
         self.folder = folder
         # Set if the sandbox's writes are held, to be sent later.
         self.ledger: Ledger | None = None
+        # Gets the events of `model_calls`.
+        self.emit: Callable[..., None] = lambda event, **details: None
         self.budget = BufferBudget()
         self.network = Network()
         self.transfers: set[Transfer] = set()
@@ -199,6 +201,11 @@ class Transfer:
         self._task = asyncio.current_task()
         self._started = time.monotonic()
         gate.transfers.add(self)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is open only in case that it is needed again."""
+        return False
 
     async def approve(self, decision: Decision, body_digest: str = "") -> Decision:
         decision = await self.gate.policy.approve(decision, body_digest)

@@ -17,7 +17,7 @@ from sbx.http.names import BadNameError, Host, authority, canonical_host, classi
 from sbx.http.urlpaths import read_path
 from sbx.policy.decision import Decision, Request
 from sbx.policy.rules import ANY_HOST, Rule
-from sbx.proxy import decoding, frames
+from sbx.proxy import decoding, frames, model_calls
 from sbx.proxy.bodies import parse, read_whole, refusing_unreadable
 from sbx.proxy.fetches import Fetch, Finder
 from sbx.proxy.gate import Gate
@@ -103,6 +103,10 @@ def fetches_in_message(content: bytes) -> list[Fetch]:
     finder = Finder()
     finder.read(decoding.json_object(content))
     return list(finder.found)
+
+
+def _question_in(content: bytes, coding: bytes) -> model_calls.Question:
+    return model_calls.question_in(content and decoding.decompressed(content, coding, MAX_MODEL_BODY))
 
 
 def fetches_in(request: Request, content: bytes, coding: bytes) -> list[Fetch]:
@@ -306,6 +310,8 @@ class ModelCheck:
         self._gate = gate
         self._held = 0
         self._fetches: list[Fetch] = []
+        # What the body or the latest message asks the model, if anything.
+        self.question: model_calls.Question | None = None
 
     def close(self) -> None:
         self._gate.budget.model_bytes -= self._held
@@ -333,6 +339,8 @@ class ModelCheck:
                 body = body.put_back(content)
             coding = header(request.headers, b"content-encoding")
             self._fetches = await parse(lambda: fetches_in(decision.request, content, coding))
+            if not request.upgrade and model_calls.generates(decision.request):
+                self.question = await parse(lambda: _question_in(content, coding))
         return body
 
     def check(self, decision: Decision) -> list[str]:
@@ -340,7 +348,11 @@ class ModelCheck:
         return FetchRules(self._gate, decision).check(self._fetches) if self._fetches else []
 
     async def check_message(self, decision: Decision, message: list[bytes]) -> None:
-        self._fetches = await parse(lambda: fetches_in_message(frames.payload_of(message)))
+        def read() -> tuple[list[Fetch], model_calls.Question | None]:
+            content = frames.payload_of(message)
+            return fetches_in_message(content), model_calls.question_in_message(content)
+
+        self._fetches, self.question = await parse(read)
         if places := self.check(decision):
             # The WebSocket's own record is already written, so the message gets one of its own.
             policy = self._gate.policy

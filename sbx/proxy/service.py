@@ -63,6 +63,7 @@ class ProxyService(Service):
         context = self.context
         policy, vault = context.service(PolicyService), context.service(SecretService).vault
         gate = Gate(policy, vault, context.sandbox.folder, self._settings)
+        gate.emit = context.emit
         if context.sandbox.holds_writes:
             gate.ledger = Ledger(context.sandbox)
         return gate, CertificateAuthority(authority_path(context.sandbox))
@@ -114,7 +115,7 @@ class ProxyService(Service):
 
     def busy(self) -> bool:
         """Suspending would cut a request that is only waiting, as one to a model may for minutes."""
-        return self._unwatch is not None and bool(self._gate.transfers)
+        return self._unwatch is not None and not all(each.is_idle for each in self._gate.transfers)
 
     async def send(self, action: Action, body: IO[bytes], on_send: Callable[[], None]) -> tuple[bool, str]:
         from sbx.proxy import exchange

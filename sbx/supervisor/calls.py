@@ -22,6 +22,7 @@ from sbx.policy.service import PolicyService
 from sbx.ports.record import dial_port
 from sbx.ports.service import PortService
 from sbx.programs.service import GuestLostError, SessionService
+from sbx.programs.watcher import ActivityService
 from sbx.proxy.service import ProxyService
 from sbx.sandbox import client, remotes, wire
 from sbx.sandbox.server import ControlCaller, ControlServer, answers
@@ -167,6 +168,8 @@ class Supervisor(ControlServer):
         context.services.append(self._pages)
         # After the monitor, which must be watching the host's disk while the project is copied.
         context.services.append(SyncService(context))
+        context.services.append(activity := ActivityService(context))
+        sessions.is_resting = activity.is_resting
         sessions.container_entry = context.service(ContainerService).entry
         logins = context.service(AgentService).logins
         super().__init__(context.sandbox, self._history, logins, *context.services)

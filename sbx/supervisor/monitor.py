@@ -32,6 +32,8 @@ _FASTEST_WRITES = 2 << 30
 _CLOCK_PERIOD = 30
 _BUSY_CPU = 0.15
 _CPU_WINDOW = 5
+# The bytes in such a window that a task's waiting agent may use, to keep a WebSocket to its model open.
+_KEEP_ALIVE = 128
 _MAX_LOG_SIZE = 4 << 20
 # How long the network has to come back after a sleep, in seconds.
 _RECONNECT = 20
@@ -157,11 +159,8 @@ class Monitor(Service):
         self.stop(reason, force=False)
 
     async def _set_clock(self) -> None:
-        mux = self.context.guest.mux
-        before = mux.traffic
         with contextlib.suppress(SbxError):
-            await self.context.guest.call("set_clock", now=time.time(), timeout=20)
-        self._traffic += min(mux.traffic - before, 512)  # our own call is not activity
+            await self.context.guest.call("set_clock", now=time.time(), timeout=20, quiet=True)
 
     async def _sync_clock(self) -> None:
         """The wall clock and the monotonic one diverge when the host sleeps or its time is set."""
@@ -184,12 +183,17 @@ class Monitor(Service):
                 if path.stat().st_size > _MAX_LOG_SIZE:
                     os.truncate(path, 0)
 
+    @property
+    def _idle_limit(self) -> float:
+        limits, task = self.context.settings.limits, self.context.sandbox.task
+        return limits.task_idle_suspend if task else limits.idle_suspend
+
     def _idle(self) -> bool:
-        limit, traffic = self.context.settings.limits.idle_suspend, self.context.guest.mux.traffic
-        if traffic != self._traffic or self.paused or any(each.busy() for each in self.context.services):
-            self._traffic = traffic
+        before, self._traffic = self._traffic, self.context.guest.mux.traffic
+        has_traffic = abs(self._traffic - before) > (_KEEP_ALIVE if self.context.sandbox.task else 0)
+        if has_traffic or self.paused or any(each.busy() for each in self.context.services):
             self.touch()
-        return 0 < limit < time.monotonic() - self._active
+        return 0 < self._idle_limit < time.monotonic() - self._active
 
     async def _watch_for_idle(self) -> None:
         hardware, qemu = self._lifecycle.machine.hardware, status.qemu_of(self._lifecycle.vm.run_dir)
@@ -205,9 +209,7 @@ class Monitor(Service):
     async def _suspend_if_idle(self) -> None:
         if self._idle():
             self.touch()  # if it fails, wait a whole idle period before trying again
-            await self._history.suspend(
-                f"it was idle for {show_duration(self.context.settings.limits.idle_suspend)}"
-            )
+            await self._history.suspend(f"it was idle for {show_duration(self._idle_limit)}")
 
 
 def _free(folder: Path) -> float:

@@ -5,6 +5,7 @@ by default that of the current folder.
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -21,8 +22,10 @@ from sbx.lifecycle import listing
 from sbx.ports import operations as ports
 from sbx.ports.pages import Page
 from sbx.programs import operations as programs
+from sbx.programs.activity import StoredActivity
 from sbx.project import trust
 from sbx.sandbox import remotes
+from sbx.sandbox.record import folder_of
 from sbx.tasks import check as checks
 from sbx.tasks import creation, landing, record, removal, work
 from sbx.tasks.landing import Landed as Landed
@@ -48,6 +51,12 @@ class TaskInfo(msgspec.Struct, kw_only=True):
     # None if its sandbox has a clone.
     worktree: str | None
     state: State = "stopped"
+    # These are as in `Activity`.
+    since: float | None = None
+    reason: str | None = None
+    last_output: str = ""
+    tokens: int = 0
+    denials: int = 0
     # Its sandbox's state, or "gone".
     machine: str = "gone"
     # Its web servers.
@@ -148,12 +157,14 @@ def _info(task: Task, count: bool = True) -> TaskInfo:
     found = TaskInfo(**shared)
     found.worktree = task.worktree if task.is_synced else None
     if not task.ready:
-        is_attended = files.is_locked(record.lock_path(task.project, task.name))
-        found.state = "starting" if is_attended else "interrupted"
+        found.state = "starting" if _is_at_work(task) else "interrupted"
         return found
     try:
         with remotes.using(task.host), contextlib.suppress(NotFoundError):
             found.machine = listing.info(task.sandbox_id).state
+            seen = listing.activity(task.sandbox_id)
+            found.state, found.since, found.reason = seen.state or "stopped", seen.since, seen.reason
+            found.last_output, found.tokens, found.denials = seen.last_output, seen.tokens, seen.denials
             found.pages = ports.pages(task.sandbox_id)
         if not count:
             return found
@@ -168,6 +179,15 @@ def _info(task: Task, count: bool = True) -> TaskInfo:
     return found
 
 
+def _is_at_work(task: Task) -> bool:
+    """Cheap, since it asks nothing of git."""
+    if not task.ready:
+        return files.is_locked(record.lock_path(task.project, task.name))
+    with remotes.using(task.host), contextlib.suppress(SbxError, OSError):
+        return listing.activity(task.sandbox_id).state == "working"
+    return False
+
+
 def wait(
     names: Sequence[str] = (),
     project: Path | None = None,
@@ -176,13 +196,25 @@ def wait(
     timeout: float | None = None,
 ) -> list[TaskInfo]:
     """Until none of these tasks is at work, or with `first` until one is not. By default, it takes all."""
-    deadline = timeout and time.monotonic() + timeout
-    while True:
-        found = [info(name, project) for name in names] or list_all(project)
-        busy = [each.name for each in found if each.state in ("starting", "working")]
-        if not busy or (first and len(busy) < len(found)) or (deadline and time.monotonic() > deadline):
-            return found
-        time.sleep(1)
+    from sbx.base.changes import changes
+
+    def chosen() -> list[Task]:
+        return [record.require(top, name) for name in names] or record.everyone(top)
+
+    def is_over(at_work: list[bool]) -> bool:
+        return not any(at_work) or (first and not all(at_work)) or time.monotonic() > deadline
+
+    top, deadline = str(project or record.project_here()), time.monotonic() + (timeout or math.inf)
+    folders = [
+        folder_of(each.sandbox_id) for each in chosen() if each.sandbox_id and each.host == remotes.LOCAL
+    ]
+    with contextlib.closing(changes(folders, StoredActivity.NAME)) as news:
+        while True:
+            next(news)
+            if is_over(list(map(_is_at_work, tasks := chosen()))):
+                found = list(map(_info, tasks))
+                if is_over([each.state in ("starting", "working") for each in found]):
+                    return found
 
 
 @contextlib.contextmanager
