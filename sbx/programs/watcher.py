@@ -128,7 +128,7 @@ class ActivityService(Service):
         except SbxError as error:  # no reason to keep a sandbox down
             log.warning("%s", error.message)
             stored, self._is_storing = StoredActivity(), False
-        self._activity, self._session = stored.activity, stored.session
+        self._activity, self._session = replace(stored.activity), stored.session
         self._run = stored.run or Run(
             state=stored.activity.state, reason=stored.activity.reason, is_over=True
         )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from types import SimpleNamespace
 
@@ -42,7 +43,7 @@ def settled(sbx):
 
 
 def kill(sbx, pid_file):
-    os.kill(int(next(sbx.top.glob(f"run/*/{pid_file}")).read_text().split()[0]), signal.SIGKILL)
+    os.kill(int(re.findall(r"\d+", next(sbx.top.glob(f"run/*/{pid_file}")).read_text())[0]), signal.SIGKILL)
 
 
 @pytest.mark.parametrize("agent", ["claude", "codex"])
