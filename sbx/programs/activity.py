@@ -14,7 +14,7 @@ from sbx.vm.records import Machine
 class Activity(msgspec.Struct, kw_only=True):
     # None if no agent has run, or if the user has stopped it. "waiting" is for the user.
     state: State | None = None
-    # When that state began. None if its machine and its supervisor ended together.
+    # When that state began. None if no supervisor saw that.
     since: float | None = None
     # Why, in sbx's own words, where the state does not say it all.
     reason: str | None = None
@@ -44,6 +44,9 @@ def ending_of(machine: Machine) -> Ended:
 def current(sandbox: SandboxRecord) -> Activity:
     """The supervisor may have died with the machine, and then has stored nothing about that."""
     stored, machine = StoredActivity.of(sandbox), Machine.of(sandbox)
-    if not stored.run or status.state_of(sandbox, machine) != "stopped":
-        return stored.activity
-    return msgspec.structs.replace(stored.activity, since=None, **ending_of(machine)._asdict())
+    found, state = stored.activity, status.state_of(sandbox, machine)
+    if stored.run and state == "stopped":
+        found.since, (found.state, found.reason) = None, ending_of(machine)
+    elif found.state == "working" and state == "suspended":
+        found.since, found.state, found.reason = None, "waiting", "it was suspended at work"
+    return found

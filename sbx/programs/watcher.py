@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import threading
@@ -16,13 +17,13 @@ from sbx.base.errors import SbxError
 from sbx.mcp.service import McpService
 from sbx.policy.service import PolicyService, notify
 from sbx.programs import states
-from sbx.programs.activity import StoredActivity, current, ending_of
+from sbx.programs.activity import StoredActivity, ending_of
 from sbx.programs.service import SessionService
 from sbx.programs.states import Ended, Looked, Run
 from sbx.sandbox.sessions import Exit, OutputPiece
 from sbx.vm.records import Machine
 from sbx.vm.service import Context, Service
-from sbx.vm.status import MachineError
+from sbx.vm.status import MachineError, state_of
 
 if TYPE_CHECKING:
     from sbx.programs.screen import Screen
@@ -134,7 +135,7 @@ class ActivityService(Service):
         )
         self._stored, self._latest, self._writing = stored, stored, threading.Lock()
         self._program: _Program | None = None
-        self._needless: set[str] = set()
+        self._needless = functools.cache(profile.needless_requests)
         self._news, self._unstored = asyncio.Event(), asyncio.Event()
         self._is_untold = False
         self._typed = self._told = -math.inf
@@ -149,11 +150,10 @@ class ActivityService(Service):
         return ident == self._session and self._activity.state != "working" and self._run.state != "working"
 
     async def prepare(self, adopting: bool) -> None:
-        self._needless = await asyncio.to_thread(profile.needless_requests)
-        if not adopting and not self._run.is_over and self._is_storing:
-            found = current(self.context.sandbox)
-            if found.since is None:
-                self._end(Ended(found.state, found.reason))
+        sandbox = self.context.sandbox
+        if not (adopting or self._run.is_over) and state_of(sandbox) == "stopped":
+            self._end(ending_of(Machine.of(sandbox)))
+            self._is_untold = False  # it is old news
 
     async def opened(self) -> None:
         self._apply(states.Interrupted(is_cut=True))
@@ -214,7 +214,7 @@ class ActivityService(Service):
     def _count_denial(self, kind: str, record: dict[str, Any]) -> None:
         if kind in ("egress", "mcp") and record.get("decision") == "deny":
             is_held = record.get("approval") or record.get("rule") == "held"
-            if not (is_held or f"{record.get('host')}{record.get('path')}" in self._needless):
+            if not (is_held or f"{record.get('host')}{record.get('path')}" in self._needless()):
                 self._activity.denials += 1
                 self._unstored.set()
 

@@ -14,7 +14,7 @@ from sbx.config.settings import Settings
 from sbx.mcp.service import McpService
 from sbx.policy.service import PolicyService
 from sbx.programs import watcher
-from sbx.programs.activity import StoredActivity
+from sbx.programs.activity import Activity, StoredActivity
 from sbx.programs.service import SessionService
 from sbx.programs.states import Run
 from sbx.sandbox.record import TaskRef
@@ -167,3 +167,9 @@ def test_a_new_supervisor_goes_on_and_only_a_task_may_sleep_under_a_waiting_agen
 def test_a_machine_that_is_gone_needs_no_supervisor_to_say_so(folders, machine, state):
     Machine(**machine).store(sandbox := left_waiting())
     assert api.listing.activity(sandbox.id).state == state
+
+
+def test_nobody_waits_for_an_agent_that_was_suspended_at_work(folders):
+    Machine(resume_from="abc").store(sandbox := stopped_sandbox())
+    StoredActivity(activity=Activity(state="working"), run=Run()).store(sandbox)
+    assert api.listing.activity(sandbox.id).state == "waiting"
