@@ -154,6 +154,7 @@ class AsyncTask(_Wrapper[Task]):
     wait = _async(Task.wait)
     prompt = _async(Task.prompt)
     diff = _async(Task.diff)
+    land = _async(Task.land)
     sandbox = _async_factory(Task.sandbox, AsyncSandbox)
     remove = _async(Task.remove)
 

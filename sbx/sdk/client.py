@@ -28,6 +28,7 @@ from sbx.sandbox.sessions import AttachedSession, Input
 if TYPE_CHECKING:
     from sbx.audit.reader import Effect
     from sbx.lifecycle.listing import SandboxInfo
+    from sbx.tasks.landing import Landed
     from sbx.tasks.operations import TaskInfo
     from sbx.trials.operations import Review
     from sbx.trials.record import ActionInfo, Attempt, Plan, TrialInfo
@@ -158,6 +159,15 @@ class Trial:
         self._call(api.attempts.discard, self.id)
 
 
+class LandOptions(TypedDict, total=False):
+    check_network: bool
+    # In seconds.
+    check_timeout: float
+    onto: str | None
+    send_back: bool
+    pr: bool
+
+
 class Task:
     """A branch and a sandbox, with an agent at work. It stays after this program ends, until `remove`."""
 
@@ -184,6 +194,10 @@ class Task:
                 return b"".join(patch)
 
         return self._call(read)
+
+    def land(self, check: str | Literal[False] | None = None, **how: Unpack[LandOptions]) -> "Landed":
+        """As `sbx task land`. Raises ConflictError, with a `result`, for a conflict or a failed check."""
+        return self._call(api.tasks.land, self.name, self._project, check=check, **how)
 
     def sandbox(self) -> "Sandbox":
         found = self._call(api.tasks.find, self.name, self._project)
