@@ -20,6 +20,7 @@ from sbx.base.text import one_line, some
 from sbx.config.settings import load_settings
 from sbx.images import store as images
 from sbx.policy import store as rules
+from sbx.policy.rules import INHERITED, Rule, make_rule, split_hosts
 from sbx.project import devcontainer, file, trust
 from sbx.proxy.step import authority_path
 from sbx.sandbox import remotes
@@ -97,6 +98,10 @@ class WarmStep(Step):
             shutil.rmtree(folder.parent, ignore_errors=True)
             change.saved_set_up = None
             return
+        if sandbox.task and not _is_fresh(folder):
+            # What the user has allowed the project since its set-up is no reason to run that again.
+            earlier = _place(sandbox, change.inputs, _rules_at_first(change))
+            folder = change.saved_set_up = earlier if _is_fresh(earlier) else folder
         if not _is_fresh(folder):
             _take_turn(change, folder)
         if _is_fresh(folder):
@@ -200,13 +205,23 @@ def _unseen(sandbox: SandboxRecord) -> Iterator[str]:
                 yield inside
 
 
-def _place(sandbox: SandboxRecord, inputs: dict[str, str]) -> Path:
+def _rules_at_first(change: Change) -> list[Rule]:
+    """A task's rules, without those that were added to its project by hand and allow something."""
+    usual = {str(make_rule(each)) for each in split_hosts(change.defaults.allow if change.defaults else [])}
+    found = rules.load(change.sandbox).rules
+    return [
+        each for each in found if each.source != INHERITED or each.effect != "allow" or str(each) in usual
+    ]
+
+
+def _place(sandbox: SandboxRecord, inputs: dict[str, str], with_rules: list[Rule] | None = None) -> Path:
     from sbx.vm import domain
 
     settings = load_settings()
     hooks, source, policy = GuestHooks.of(sandbox), Container.of(sandbox).source, rules.load(sandbox)
     # An agent's own rules lead only to its model, which set-up cannot use without a secret.
-    opened = [str(rule) for rule in policy.rules if not rule.source.startswith(("preset:", "profile:"))]
+    found = policy.rules if with_rules is None else with_rules
+    opened = {str(rule) for rule in found if not rule.source.startswith(("preset:", "profile:"))}
     parts = [
         (images.of(sandbox).digest, domain.software_key(images.guest_archive()), settings.accel),
         (sandbox.cpus, int(sandbox.memory), int(sandbox.disk), sandbox.workspace, sandbox.hide),

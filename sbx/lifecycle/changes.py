@@ -143,6 +143,8 @@ def _move(sandbox: SandboxRecord, project: str) -> None:
     for worktree in (each for each in store.grantees() if each.checkout == old):
         with store.editing(worktree) as record:
             record.checkout = project
+            if record.task and record.task.project == old:
+                record.task = replace(record.task, project=project)
     Store(old).follow(project)
     if project != old:
         hand_down(sandbox)

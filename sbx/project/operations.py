@@ -67,10 +67,10 @@ def init(agent: str | None = None, *, force: bool = False) -> Path:
 
 
 def _roots_here() -> trusted.Roots:
-    """The link that a worktree's sandbox recorded still counts when it can no longer be verified."""
+    """What the folder's sandbox recorded at its creation counts, whatever its link says by now."""
     sandbox = store.lookup(None)
     return trusted.roots_of(
-        sandbox if sandbox and sandbox.checkout else store.planned_for(store.project_root())
+        sandbox if sandbox and sandbox.created else store.planned_for(store.project_root())
     )
 
 
@@ -148,9 +148,9 @@ def revoke() -> Path:
     root = _roots_here().trusted
     trusted.revoke(root)
     _update_sandboxes(root)
-    if trusted.load(shared := _roots_here().trusted):
+    if trusted.load(shared := trusted.roots_of(store.planned_for(root)).trusted):
         events.warn(
-            f"this worktree now follows {shared / file.NAME}; `sbx trust --revoke` again ends that too"
+            f"this worktree now shares the trust of {shared}; `sbx trust --revoke` there ends that too"
         )
     return root / file.NAME
 

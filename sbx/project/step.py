@@ -221,7 +221,7 @@ def compare_files(change: Change, text: str) -> None:
 
     change.dropped = only_in(old, new)
     # A fork gets no grant that it was not given by hand, and a host port can lead to one sandbox only.
-    added = Options() if sandbox.parent or sandbox.is_check else only_in(new, old)
+    added = Options() if sandbox.parent else only_in(new, old)
     ports = added.publish if sandbox.primary else []
     include = new.include if sandbox.workspace == "sync" and new.include != old.include else []
     change.spec = replace(change.spec, secret=added.secret, mcp=added.mcp, publish=ports, include=include)
@@ -233,13 +233,11 @@ def _server(grant: str) -> str:
 
 def _set_rules(change: Change) -> None:
     project = file.parse(change.spec.project_file or "", Path(change.sandbox.project))
-    # A check runs an agent's code, and what was taken from it for that must not come back.
-    allowed = [] if change.sandbox.is_check and not change.new else project.allowed
-    set_rules(change.sandbox, "project", allowed, [*project.deny, *change.denied])
+    set_rules(change.sandbox, "project", project.allowed, [*project.deny, *change.denied])
 
 
 def _set_presets(sandbox: SandboxRecord, old: Defaults, new: Defaults) -> None:
-    if old.preset == new.preset or sandbox.is_check:
+    if old.preset == new.preset:
         return
     wanted = presets.checked(new.preset)
     with recorded(sandbox) as stored:

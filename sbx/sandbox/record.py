@@ -134,10 +134,6 @@ class SandboxRecord(Document, kw_only=True):
         return [self.checkout] if is_a_tasks else [self.project, self.checkout]
 
     @property
-    def is_check(self) -> bool:
-        return bool(self.task and self.task.is_check)
-
-    @property
     def is_live(self) -> bool:
         """Whether the guest's edits change the host's project as they are made."""
         return self.workspace in ("mount", "sync")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from sbx.base import events, paths
 from sbx.base.errors import AlreadyExistsError, CannotSyncError, SbxError, UsageError
+from sbx.base.values import Mode
 from sbx.config.options import Options
 from sbx.config.settings import Defaults, layered, load_settings
 from sbx.lifecycle import listing
@@ -34,12 +35,16 @@ def check_prompt(prompt: str) -> None:
 
 
 def defaults_of(project: str) -> Defaults:
-    """With the restrictions of an untrusted sbx.toml, which a task's own flags would override."""
-    planned = store.planned_for(project)
-    trusted = layered(Defaults, load_settings().defaults(), trust.contents_for(planned))
+    return layered(Defaults, load_settings().defaults(), trust.contents_for(store.planned_for(project)))
+
+
+def _usual_workspace(project: str) -> Mode | None:
+    """An untrusted sbx.toml can restrict it. With read-only git, only a clone's commits can come back."""
+    planned, trusted = store.planned_for(project), defaults_of(project)
     is_undecided = not (trust.text_for(planned) or trusted.workspace)
     unreviewed = trust.unreviewed_if_readable(trust.roots_of(planned), decides_workspace=is_undecided)
-    return layered(Defaults, trusted, file.restrictions_of(unreviewed or file.ProjectFile(), trusted))
+    found = layered(Defaults, trusted, file.restrictions_of(unreviewed or file.ProjectFile(), trusted))
+    return "clone" if found.git == "ro" and found.workspace != "none" else found.workspace
 
 
 def usual_agent(project: str) -> str | None:
@@ -87,7 +92,7 @@ def start_agent(task: Task, prompt: str | None, arguments: Sequence[str]) -> Non
 def _planned(project: str, name: str, prompt: str | None, options: Options, base: str | None) -> Task:
     real, host = worktrees.repository_at(project), remotes.current() or remotes.LOCAL
     commit, target = _start(real, base)
-    wanted = options.workspace or defaults_of(project).workspace
+    wanted = options.workspace or _usual_workspace(project)
     if options.workspace in ("mount", "none") or wanted == "none":
         raise UsageError(f"a task cannot have the workspace {wanted}", "pass --workspace sync, or --clone")
     task = Task(

@@ -24,7 +24,7 @@ from sbx.ports.pages import Page
 from sbx.programs import operations as programs
 from sbx.programs.activity import StoredActivity
 from sbx.project import trust
-from sbx.sandbox import remotes
+from sbx.sandbox import remotes, store
 from sbx.sandbox.record import folder_of
 from sbx.tasks import check as checks
 from sbx.tasks import creation, landing, record, removal, work
@@ -269,7 +269,7 @@ def land(
     """
     task = _made(name, project)
     if check is None:
-        trust.warn_if_untrusted(Path(task.project))
+        trust.warn_if_untrusted(trust.roots_of(store.planned_for(task.project)))
         check = creation.defaults_of(task.project).check or ""
     if check is not False and (not check.strip() or "\0" in check):
         raise UsageError(

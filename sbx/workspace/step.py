@@ -185,7 +185,7 @@ def _wanted(change: Change) -> SandboxRecord:
             raise NotFoundError(f"{glob} is not among the hidden globs", "`sbx hide ls` lists them")
         globs.remove(glob)
     added = list(map(mounts.parse, spec.mount))
-    if sandbox.is_check:
+    if sandbox.task and sandbox.task.is_check:
         added = [replace(each, read_only=True) for each in added]
     # Adding a mount again changes whether it is read-only.
     kept = [each for each in kept if replace(each, read_only=not each.read_only) not in added]

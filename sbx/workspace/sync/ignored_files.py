@@ -34,7 +34,9 @@ def _ignored_but_synced(paths: ProjectPaths) -> list[str]:
         with contextlib.suppress(OSError):
             for name, is_folder in paths.folder.entries(top):
                 path = os.path.join(top, name)
-                if name == ".git" or not (about := paths.folder.stat(path)) or not paths.sees(path, about):
+                if name == ".git" or (path in paths and not is_folder and not paths.secrets.globs):
+                    continue
+                if not (about := paths.folder.stat(path)) or not paths.sees(path, about):
                     continue
                 if is_folder:
                     waiting.append(path)

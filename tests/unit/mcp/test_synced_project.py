@@ -16,9 +16,9 @@ from tests.support.mcp.rig import COMMAND, Rig, make_sandbox, succeeds, until, v
 from tests.support.syncing import Pair
 
 
-def with_server(folders, scenario, /, **server):
+def with_server(folders, scenario, /, record=None, **server):
     folders.init_repository()
-    pair = Pair(folders)
+    pair = Pair(folders, **record or {})
     pair.on_host(
         "printf 'local*\\nbuild/\\n' > .gitignore; mkdir build; echo MARK > build/a; echo MARK > local1"
     )
@@ -69,6 +69,19 @@ def test_a_server_reads_only_what_crosses_and_writes_nothing(folders, how):
 
     given = [Folder(str(folders.top), read_only=True)] if how == "by a parent" else []
     with_server(folders, scenario, command=[*COMMAND, *[str(folders.top / "link")] * names_it], folders=given)
+
+
+@pytest.mark.parametrize("names_it", [False, True])
+def test_a_worktrees_server_has_its_copy_where_the_guest_has_it(folders, names_it):
+    (checkout := folders.top / "checkout").mkdir()
+    (checkout / "draft").touch()
+
+    async def scenario(pair, client, sync):
+        assert await succeeds(client, f"cd {checkout} && grep shop README.md && test ! -e draft")
+        assert not await succeeds(client, f"touch {checkout}/new")
+
+    record = {"checkout": str(checkout), "guest_path": str(checkout)}
+    with_server(folders, scenario, record, command=[*COMMAND, *[str(checkout)] * names_it])
 
 
 def test_what_the_user_saves_between_two_requests_never_reaches_a_server(folders):

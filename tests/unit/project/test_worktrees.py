@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from sbx.base.errors import SbxError
+from sbx.config.options import Options
 from sbx.lifecycle.reconcile import reconcile
 from sbx.policy import store as rules
 from sbx.ports.record import published
@@ -67,7 +68,7 @@ def test_a_worktree_that_is_trusted_by_itself_keeps_its_own_trust(sbx, sbx_toml,
     trust(sbx_toml, 'env = { A = "2" }')
     assert env_of(other) == {"A": "own"}
     monkeypatch.chdir(folder)
-    assert f"now follows {sbx_toml}" in cli("trust", "--revoke").err
+    assert f"now shares the trust of {sbx.project}" in cli("trust", "--revoke").err
     assert env_of(other) == {"A": "2"}
 
 
@@ -111,7 +112,16 @@ def test_the_restrictions_of_the_users_untrusted_file_hold_in_a_task(sbx, sbx_to
     sandbox = task_of(sbx).sandbox
     assert sandbox.hide == ["/private"]
     assert any("pypi.org" in str(each) and each.source == "project" for each in rules.load(sandbox).rules)
-    assert creation.defaults_of(str(sbx.project)).workspace == "clone"
+    assert sandbox.workspace == "clone"
+
+
+@pytest.mark.parametrize("line", ['workspace = "clone"', 'git = "ro"'])
+def test_a_task_has_a_clone_if_the_untrusted_file_keeps_commits_from_the_host(
+    sbx, sbx_toml, line, monkeypatch
+):
+    monkeypatch.setattr("sbx.lifecycle.reconcile.finish", lambda change: None)
+    sbx_toml.write_text(line)
+    assert not creation.create(str(sbx.project), "login", Options(), needs_agent=False).is_synced
 
 
 def test_mounts_start_at_the_checkout_and_a_check_cannot_write_them(sbx, sbx_toml):
@@ -122,10 +132,21 @@ def test_mounts_start_at_the_checkout_and_a_check_cannot_write_them(sbx, sbx_tom
     assert not published(task) and not published(check)
 
 
-def test_a_check_gains_nothing_from_a_later_trust(sbx, sbx_toml):
-    check = task_of(sbx, is_check=True).sandbox
-    trust(sbx_toml, 'allow = "granted.test"')
-    assert not any("granted.test" in str(each) for each in rules.load(check).rules)
+def test_a_worktrees_sandbox_from_an_earlier_release_can_still_be_trusted(sbx, sbx_toml, monkeypatch):
+    trust(sbx_toml, 'env = { A = "1" }')
+    monkeypatch.chdir(folder := worktree(sbx))
+    Applied().store(earlier := stopped_sandbox())
+    trust(folder / "sbx.toml", sbx_toml.read_text())
+    assert store.by_id(earlier.id).env == {"A": "1"}
+
+
+def test_a_revocation_reaches_tasks_after_the_project_has_moved(sbx, sbx_toml, monkeypatch):
+    trust(sbx_toml, 'env = { A = "1" }')
+    own, task = made_in(sbx.project, None, workspace="none"), task_of(sbx)
+    monkeypatch.chdir(sbx.project.rename(sbx.top / "moved"))
+    cli("relocate", own.sandbox.name)
+    cli("trust", "--revoke")
+    assert env_of(task) == {}
 
 
 def test_an_env_file_is_the_checkouts_and_never_the_tasks(sbx, sbx_toml):
@@ -149,6 +170,19 @@ def test_all_have_one_saved_set_up_while_their_inputs_are_equal(sbx, sbx_toml):
     assert task_of(sbx, "newer", files={"uv.lock": ""}).saved_set_up != own.saved_set_up
     mounted = made_in(folder := worktree(sbx, "mounted"), "mounted", workspace="mount")
     assert mounted.sandbox.guest_root == str(folder)
+
+
+def test_a_task_uses_the_set_up_after_the_project_was_allowed_more_but_not_less(sbx, sbx_toml):
+    sbx.configure('allow = "usual.test"')
+    trust(sbx_toml, 'setup = "true"\nallow = "granted.test"')
+    saved = made_in(sbx.project, None).saved_set_up
+    assert task_of(sbx, "same").saved_set_up == saved
+    cli("policy", "deny", "denied.test")
+    saved.mkdir(parents=True)
+    assert task_of(sbx, "less").saved_set_up != saved
+    cli("policy", "rm", "denied.test")
+    cli("policy", "allow", "later.test")
+    assert task_of(sbx, "more").saved_set_up == saved
 
 
 def test_a_worktree_with_no_set_up_to_share_keeps_its_path(sbx, sbx_toml):
