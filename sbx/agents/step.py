@@ -143,6 +143,7 @@ def _drop_earlier_key(change: Change, name: str, agent: Profile, prepared: Prepa
     if (is_login or is_replaced) and grants.withdraw(change.sandbox, earlier):
         now = "its login" if prepared.signs_in or key == logins.shared_name(name) else f'the key "{key}"'
         events.notice(f'{name} now uses {now}, so "{earlier}" is revoked.')
+        client.reload_tasks(change.sandbox)
 
 
 def _switch_auth(change: Change) -> None:

@@ -1,5 +1,6 @@
 """Giving a task the rules and grants of its project, and taking all authority from a sandbox."""
 
+import contextlib
 import shutil
 from pathlib import Path
 from typing import Any, Self
@@ -8,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sbx.agents import records
+from sbx.audit import chain
 from sbx.audit.log import note
 from sbx.base import events, paths
 from sbx.base.errors import SbxError
@@ -40,9 +42,7 @@ class InheritanceStep(Step):
         rest: dict[str, Any] = {key: [each for each in asked[key] if each not in own[key]] for key in asked}
         if not flags.preset and spec.preset == change.defaults.preset:
             own["preset"], rest["preset"] = [], spec.preset
-        if remotes.client_folder(
-            sandbox.project
-        ):  # a secret that a client lends is lent to this very sandbox
+        if remotes.client_folder(sandbox.project):  # a client lends a secret to this very sandbox
             own["secret"] += [each for each in rest.pop("secret") if not grants.is_withheld(sandbox, each)]
         change.spec = replace(spec, **own)
         if following.holder_of_defaults(sandbox):
@@ -62,16 +62,27 @@ class InheritanceStep(Step):
             client.reload_tasks(sandbox)
 
     def listed(self, sandbox: SandboxRecord) -> None:
-        for task in following.followers(sandbox) + following.remote_followers(sandbox):
+        for task in following.all_followers(sandbox):
             _empty_stand_in(task)
         client.reload_tasks(sandbox, warn=True)
 
+    def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
+        return {"inherits_from": sandbox.task.project} if sandbox.task and following.follows(sandbox) else {}
+
     def removed(self, sandbox: SandboxRecord) -> None:
-        hand_down(sandbox)
+        hand_down(sandbox if sandbox.project else _as_in_trail(sandbox))
         if sandbox.created:  # it comes back from the trash without its project, and needs that one's denials
             rules.stop_following(sandbox)
         if sandbox.task and (folder := remotes.client_folder(sandbox.project)):
             shutil.rmtree(following.sent_by(folder, sandbox.task).folder, ignore_errors=True)
+
+
+def _as_in_trail(sandbox: SandboxRecord) -> SandboxRecord:
+    """Its record is damaged, but its audit trail says whether it was a project's own."""
+    with contextlib.suppress(SbxError, OSError):
+        trail = chain.Trail.load(chain.trails_dir() / sandbox.id / "trail.json")
+        return replace(sandbox, project=trail.project, primary=trail.primary)
+    return sandbox
 
 
 def _empty_stand_in(task: SandboxRecord) -> SandboxRecord:
@@ -84,7 +95,7 @@ def hand_down(sandbox: SandboxRecord) -> None:
 
     So they keep all its restrictions, and of its grants only those that the settings files name.
     """
-    for task in following.followers(sandbox) + following.remote_followers(sandbox):
+    for task in following.all_followers(sandbox):
         holder = _empty_stand_in(task) if sandbox.created else following.stand_in(task)
         paths.private(holder.folder)
         try:

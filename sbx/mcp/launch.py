@@ -219,9 +219,30 @@ def surroundings(sandbox: SandboxRecord | None) -> Surroundings:
     project = [Folder(each.host, each.read_only or is_synced) for each in reached]
     own = [Path(each.path) for each in project]
     foreign = {Path(each.project) for each in (*others, sandbox) if each.workspace != "none"}
+    foreign |= set(_checkouts(sandbox))
     foreign -= {*own, *(Path(each.host) for each in sandbox.mounts)}
     synced = own if is_synced else []
     return Surroundings(guest_writable(sandbox), _is_private, project, synced, sorted(foreign))
+
+
+def _checkouts(sandbox: SandboxRecord | None) -> list[Path]:
+    """The user's own folders of a task's project, which it must not reach."""
+    return (
+        [Path(each) for each in {sandbox.task.project, *sandbox.users_folders} - {sandbox.project}]
+        if sandbox and sandbox.task
+        else []
+    )
+
+
+def _hidden_from_task(server: ServerConfig, sandbox: SandboxRecord | None) -> list[str]:
+    """The user named the server's folders with the project's own sandbox in mind."""
+    named, checkouts = [Path(each.path) for each in server.folders], _checkouts(sandbox)
+    for folder in (each for each in named if any(map(each.is_relative_to, checkouts))):
+        raise SbxError(
+            f"this server's jail holds {folder}, and a task must not reach your checkout",
+            "`sbx mcp set NAME --reset` gives it each sandbox's own files instead, read-only",
+        )
+    return [str(each) for each in checkouts if set(named) & set(each.parents)]
 
 
 def check_can_start(config: ServerConfig) -> None:
@@ -280,6 +301,7 @@ def prepare_launch(
         if not server.folders:  # a folder that it names, such as ~/code, may have other projects in it
             tops = [Path(each.path) for each in jail.folders]
             hidden = [*hidden, *(str(each) for each in around.foreign if set(tops) & set(each.parents))]
+        hidden = [*hidden, *_hidden_from_task(server, sandbox)]
         if copied:
             hidden = [
                 each for each in (*hidden, *git_dirs) if not any(map(Path(each).is_relative_to, copied))

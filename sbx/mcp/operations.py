@@ -215,9 +215,15 @@ def list_tools(name: str | None, server: str) -> ToolListing:
 def declassify(name: str | None) -> list[str]:
     """Let it send data out without approval again. Returns the sensitive servers that it had read from."""
     sandbox = store.require(name)
-    if read := policy_store.sensitive_servers(sandbox):
+    if (leader := following.leader(sandbox)) and policy_store.sensitive_servers(leader):
+        raise SbxError(
+            f'"{sandbox.name}" is a task, and the sandbox of its project has read sensitive data',
+            "first run `sbx mcp declassify` in the project's own folder",
+        )
+    if read := policy_store.sensitive_in_force(sandbox):
         note(sandbox, "grant", of="mcp", event="declassified", servers=read)
-        policy_store.clear_sensitive(sandbox)
+        for holder in filter(policy_store.sensitive_servers, (sandbox, following.stand_in(sandbox))):
+            policy_store.clear_sensitive(holder)
         control.reload(sandbox)
     return list(read)
 

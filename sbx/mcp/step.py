@@ -105,7 +105,9 @@ def grant_requested(options: Options, sandbox: SandboxRecord, holder: SandboxRec
             continue
         rest = [] if tools else ["*"]
         grant = McpGrant(server=server.id, tools=tools or ["*"], resources=rest, prompts=rest)
-        pin(grant, offer_of(name, server, sandbox, grant))
+        # A task is refused a server whose jail holds the checkout, which must not keep it from being made.
+        asking = None if sandbox.task and server.folders else sandbox
+        pin(grant, offer_of(name, server, asking, grant))
         save_grant(holder, name, grant)
 
 

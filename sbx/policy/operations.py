@@ -203,7 +203,7 @@ def remove(name: str | None, targets: Sequence[str], *, everywhere: bool = False
     """Each target is a rule's id, a host for all its rules, or the URL that made one. Removes all or none."""
     sandbox = None if everywhere else store.existing_or_planned(name)
     own = [rule for rule in rules.read(sandbox).rules if rule.source in ("sandbox", "global")]
-    stand_ins = list(map(following.stand_in, following.followers(sandbox))) if sandbox else []
+    stand_ins = list(map(following.stand_in, following.all_followers(sandbox))) if sandbox else []
     own += [rule for each in stand_ins for rule in rules.read(each).rules]
     removed: dict[str, Rule] = {}
     for word in split_hosts(list(targets)):

@@ -7,7 +7,7 @@ change. Of secrets and MCP servers it has only those that the settings files or 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -22,8 +22,11 @@ from sbx.remote.connection import Server
 from sbx.sandbox import client, following, store
 from sbx.sandbox.record import SandboxRecord, TaskRef
 
-if TYPE_CHECKING:
-    from sbx.remote.host import Host
+
+class _Host(Protocol):
+    address: str
+
+    def server(self, name: str | None) -> Server: ...
 
 
 def _tasks_on(address: str) -> list[SandboxRecord]:
@@ -57,7 +60,7 @@ def _primary(address: str, project: str) -> SandboxRecord | None:
     return next((each for each in stubs if each.primary and each.project == project), None)
 
 
-def _learn(host: "Host", project: str) -> list[SandboxRecord]:
+def _learn(host: _Host, project: str) -> list[SandboxRecord]:
     """Ask for the rules of the project's sandbox there. Returns the tasks that are to get them."""
     tasks = [each for each in _tasks_on(host.address) if each.task and each.task.project == project]
     stub, found = _primary(host.address, project), None
@@ -70,14 +73,14 @@ def _learn(host: "Host", project: str) -> list[SandboxRecord]:
     return tasks
 
 
-def prepare(host: "Host", server: Server, task: TaskRef) -> None:
+def prepare(host: _Host, server: Server, task: TaskRef) -> None:
     """Before its sandbox is made, so that its set-up obeys too."""
     _learn(host, task.project)
     send(server, task)
 
 
 @contextlib.contextmanager
-def passing_on(host: "Host", name: str | None) -> Iterator[None]:
+def passing_on(host: _Host, name: str | None) -> Iterator[None]:
     """If the block changes a project's own sandbox there, its tasks there obey when it ends."""
     changed = []
     for project in {each.task.project for each in _tasks_on(host.address) if each.task}:

@@ -63,10 +63,13 @@ def remote_followers(sandbox: SandboxRecord) -> list[SandboxRecord]:
     return [each for each in tasks if each.task and each.task.project == sandbox.project]
 
 
+def all_followers(sandbox: SandboxRecord) -> list[SandboxRecord]:
+    return followers(sandbox) + remote_followers(sandbox)
+
+
 def for_revoking(name: str | None) -> SandboxRecord:
     """A project with no sandbox gets a reserved one if it has tasks, since those hold its grants."""
-    planned = store.existing_or_planned(name)
-    has_tasks = followers(planned) or remote_followers(planned)
+    has_tasks = all_followers(store.existing_or_planned(name))
     return store.reserve(name) if has_tasks else store.require_reserved(name)
 
 

@@ -277,12 +277,13 @@ def revoke(sandbox: SandboxRecord, name: str) -> bool:
 def _revoke_in_tasks(sandbox: SandboxRecord, name: str) -> bool:
     """End what its tasks hold on the project's behalf: agents' keys, stand-ins' grants, and loans."""
     had = False
-    for task in following.followers(sandbox) + following.remote_followers(sandbox):
+    for task in following.all_followers(sandbox):
         try:
             had |= revoke(following.stand_in(task), name)
             if name in (own := _Grants.of(task)).granted and (task.host or own.for_agent.get(name)):
                 had = True
                 withdraw(task, name)
+                events.notice(f'The task in "{task.name}" loses "{name}" with its project.')
             elif name in own.granted:
                 events.notice(f'"{task.name}" keeps its own grant of "{name}"; -n {task.name} revokes that')
         except SbxError as error:  # it has no secret while its grants cannot be read

@@ -258,7 +258,7 @@ def remove(secrets: Sequence[str]) -> None:
         if each not in store.stored() and not grants.holders(each):
             raise NotFoundError(f'there is no secret "{each}"', "`sbx secret ls` lists them")
     for each in dict.fromkeys(secrets):
-        for sandbox in (holders := grants.holders(each)):
+        for sandbox in (holders := sorted(grants.holders(each), key=lambda holder: holder.primary)):
             grants.revoke(sandbox, each)
         try:
             if remotes.load().secrets:

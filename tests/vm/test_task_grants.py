@@ -31,7 +31,7 @@ for line in sys.stdin:
             "serverInfo": {"name": "reader", "version": "1"},
         },
         "tools/list": lambda: {"tools": [tool]},
-        "tools/call": lambda: {"content": [{"type": "text", "text": open("README.md").read()}]},
+        "tools/call": lambda: {"content": [{"type": "text", "text": open(sys.argv[1]).read()}]},
     }
     if "id" in asked:
         known = answers.get(asked["method"])
@@ -109,10 +109,13 @@ def test_the_projects_sensitive_mark_holds_for_it(box):
 def test_a_jailed_server_sees_its_worktree(box):
     (script := box.top / "tools/reader.py").parent.mkdir()
     script.write_text(READER)
-    box("mcp", "add", "reader", "--", Path(sys.executable).resolve(), script)
+    box("mcp", "add", "reader", "--", Path(sys.executable).resolve(), script, "./README.md")
     box("mcp", "grant", "reader")
     box.sh("echo of-the-task >README.md", TASK)
     assert "of-the-task" in box("mcp", "call", "-n", TASK, "reader", "read").stdout
+    box("mcp", "set", "reader", "--jail", ".")
+    assert "must not reach" in box("mcp", "call", "-n", TASK, "reader", "read", check=False).stderr
+    box("mcp", "set", "reader", "--reset")
     box("mcp", "revoke", "reader")
     assert box("mcp", "call", "-n", TASK, "reader", "read", check=False).returncode
 

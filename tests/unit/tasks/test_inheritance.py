@@ -1,5 +1,7 @@
 """What a task has of its project's rules and grants, and when it loses them."""
 
+import contextlib
+import shutil
 from unittest.mock import Mock
 
 import pytest
@@ -7,16 +9,21 @@ import pytest
 from sbx import api
 from sbx.agents import model_access, profile, records
 from sbx.base.errors import SbxError
+from sbx.config.settings import load_settings
 from sbx.lifecycle.reconcile import inherit, reconcile
 from sbx.mcp.grants import McpGrants, Offer, load_grants, names_tool
+from sbx.mcp.launch import prepare_launch
+from sbx.mcp.servers import Folder, ServerConfig
 from sbx.policy import store as rules
 from sbx.policy.presets import Registries
 from sbx.policy.rules import RuleSpec, make_rule
 from sbx.sandbox import store
 from sbx.sandbox.record import TaskRef
 from sbx.sandbox.step import Spec
-from sbx.secrets import grants
+from sbx.secrets import grants, logins
+from sbx.secrets.bindings import Binding
 from sbx.secrets.grants import SigningGrant
+from sbx.secrets.store import Secret, SharedLogin
 from tests.support.inline import cli, stopped_sandbox
 
 DEFAULTS = 'secret = ["usual"]\nallow = ["usual.test"]\nmcp = ["wiki"]\n'
@@ -154,11 +161,14 @@ def test_a_task_comes_back_from_the_trash_with_only_the_denials():
 
 @pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), lambda path: path.unlink()])
 def test_a_damaged_record_of_the_project_grants_nothing(damage):
-    made, follower = project(), task()
+    made, follower = project(secret=["extra"]), task()
+    cli("policy", "deny", "denied.test")
     damage(made.folder / "sandbox.json")
     for read in (rules.load, grants.granted, load_grants, SigningGrant.in_force):
         with pytest.raises(SbxError, match="cannot be read"):
             read(follower)
+    cli("rm", "--force", made.id)
+    assert "deny denied.test" in map(str, rules.load(follower).rules) and "extra" not in secrets()
 
 
 def test_an_agents_key_and_rules_do_not_pass_to_another_agent(monkeypatch):
@@ -193,6 +203,23 @@ def test_it_uses_the_key_that_was_chosen_for_the_project():
     for number, key in enumerate(("claude-token", "anthropic")):
         with_agent(made, "claude", secret=[key])
         assert with_agent(task(f"t{number}"), "claude") == key
+
+
+def test_a_login_that_the_host_keeps_serves_it_until_the_project_loses_that():
+    login = SharedLogin(agent="codex", issuer="https://issuer.test/token")
+    secret = Secret(name="login:codex", binding=Binding(hosts=["chat.test:443"]), backend="file", login=login)
+    logins.put_shared(secret, logins.Tokens(access="made-up-token", issued=0))
+    assert [with_agent(each, "codex") for each in (project(), task())] == ["login:codex"] * 2
+    cli("secret", "revoke", "login:codex")
+    assert secrets() == {"usual"}
+
+
+def test_the_projects_mark_is_cleared_only_there_while_it_has_a_sandbox():
+    rules.mark_sensitive(project(), ["mail"])
+    follower = task()
+    assert "project's own folder" in cli("mcp", "declassify", "-n", "t", status=1).err
+    cli("rm", "--force")
+    assert api.mcp.declassify("t") == ["mail"] and not rules.load(follower).sensitive
 
 
 def test_a_login_in_the_projects_guest_is_refused_with_its_remedies():
@@ -253,3 +280,17 @@ def test_cutting_off_takes_everything_and_no_later_grant_arrives(network):
         reaches("extra.test") or reaches("denied.test") or any(r.agent for r in rules.load(cut).rules)
     )
     assert cut.holds_writes and reaches("usual.test") == network
+
+
+def test_no_jail_of_its_servers_holds_the_checkout(world):
+    def launched(*named, folders=()):
+        config = ServerConfig(command=[shutil.which("cat"), *named], folders=list(map(Folder, folders)))
+        with contextlib.closing(prepare_launch(config, follower, load_settings())) as launch:
+            return launch.command
+
+    follower, checkout = task(), str(world.project)
+    with pytest.raises(SbxError, match="neither syncs nor mounts"):
+        launched(checkout)
+    with pytest.raises(SbxError, match="must not reach"):
+        launched(folders=[checkout])
+    assert checkout in launched(folders=[str(world.top)])  # as a mask
