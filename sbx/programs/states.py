@@ -17,7 +17,7 @@ State = Literal["working", "waiting", "done", "failed"]
 
 # Seconds without a sign of work until it is waiting: after a final answer, and otherwise.
 _SETTLED, _PATIENCE = 3, 15
-# For this long after a final answer, a changing screen is still work. After that it is a clock.
+# For this long after a final answer, a changing screen or a busy core is work. Later it is a clock or a server.
 _WINDING_DOWN = 20
 # It has failed once its model has refused this many calls in a row, over this many seconds.
 _REFUSALS, _REFUSED_FOR = 3, 60
@@ -159,6 +159,8 @@ def _answered(run: Run, answer: Answered) -> Run:
         refused_for = run.refused_for if run.refusals else 0
         run = replace(run, refusals=run.refusals + 1, refused_for=refused_for, status=answer.status, quiet=0)
         return _refused(run) if run.refusals >= _REFUSALS and refused_for >= _REFUSED_FOR else run
+    if answer.outcome == "text":  # a title may come long before the work begins
+        return _working(replace(run, refusals=0))
     if answer.outcome != "final":
         run = replace(run, tools=run.tools + 1, jobs_from=run.uptime)
     return _working(replace(run, since_answer=0, refusals=0))
@@ -193,6 +195,6 @@ def _shows_work(run: Run, look: Looked, is_echoing: bool) -> bool:
         return True
     if run.tools:
         return look.has_moved and not is_echoing
-    if run.since_answer is None:  # it is starting, or its model is none that sbx knows
-        return run.new_screens > 0 or look.cpu > _BUSY_CPU
-    return run.new_screens > 0 and (run.since_answer < _WINDING_DOWN or not run.is_answered)
+    if run.is_answered and (run.since_answer or 0) > _WINDING_DOWN:
+        return False
+    return run.new_screens > 0 or look.cpu > _BUSY_CPU

@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 from sbx.policy.decision import Request
 from sbx.proxy.gate import TokenMeter
 
-# "tool": it wants one run. "final": it has said all. "unknown": the answer shows neither, or was cut off.
-Outcome = Literal["tool", "final", "unknown", "refused"]
+# "tool": it wants one run. "final": it could have, but has said all. "text": it was offered none, as when
+# asked for a title. "unknown": the answer cannot be read, or was cut off.
+Outcome = Literal["tool", "final", "text", "unknown", "refused"]
 
 # Not the paths for counting tokens, listing models or telemetry.
 _GENERATES = re.compile(
@@ -17,6 +18,7 @@ _GENERATES = re.compile(
 )
 # In a string of JSON the quotes would be escaped, so a text that quotes these does not match.
 _RESULTS = (b'"tool_result"', b'_call_output"', b'"tool_call_id"', b'"functionResponse"', b'"toolResult"')
+_TOOLS = re.compile(rb'"tools": ?\[ ?\{|"previous_response_id": ?"')
 _MARKS = re.compile(
     rb'"(?:(?P<tool>(?:stop_reason|stopReason|finish_reason)": ?"tool_|functionCall": ?\{'
     rb'|type": ?"(?:function|custom_tool|local_shell|shell|apply_patch)_call")'
@@ -27,7 +29,8 @@ _LONGEST_MARK = 64
 
 
 class Question(NamedTuple):
-    # Whether the conversation holds a tool's result. A request for a title does not.
+    # Whether the model is offered tools, and whether the conversation holds the result of one.
+    has_tools: bool
     has_results: bool
 
 
@@ -37,7 +40,7 @@ def generates(request: Request) -> bool:
 
 
 def question_in(content: bytes) -> Question:
-    return Question(any(each in content for each in _RESULTS))
+    return Question(bool(_TOOLS.search(content)), any(each in content for each in _RESULTS))
 
 
 def question_in_message(content: bytes) -> Question | None:
@@ -54,11 +57,12 @@ class ModelCalls:
         self._meter = TokenMeter()
         self._tail = b""
         self._seen: set[str | None] = set()
-        self.is_open = False
+        self.is_open = self._has_tools = False
 
     def ask(self, question: Question) -> None:
         self.finish()
         self._seen, self._tail, self.is_open = set(), b"", True
+        self._has_tools = any(question)
         self._emit("model-asked", has_results=question.has_results)
 
     def feed(self, data: bytes) -> None:
@@ -82,6 +86,6 @@ class ModelCalls:
         elif "tool" in self._seen:
             outcome = "tool"
         elif self._seen:
-            outcome = "final"
+            outcome = "final" if self._has_tools else "text"
         self.is_open = False
         self._emit("model-answered", outcome=outcome, status=refusal)

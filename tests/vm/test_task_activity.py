@@ -49,11 +49,12 @@ def kill(sbx, pid_file):
 @pytest.mark.parametrize("agent", ["claude", "codex"])
 def test_an_agent_works_waits_sleeps_wakes_and_ends(world, agent):
     sbx, model = world.sbx, world.mocks[agent]
-    work = "sleep 25; curl -s https://blocked.test; echo hi >note; git add note; git commit -qm Note"
+    work = "echo hi >note; git add note; git commit -qm Note; curl -s https://blocked.test; sleep 18"
     model.script = [models.shell(work)]
     assert sbx.json("task", "new", "note", "Write a note", "--agent", agent, *SMALL)["state"] == "working"
     found = settled(sbx)
-    assert (found["state"], found["commits"], found["denials"]) == ("waiting", 1, 1), found
+    assert (found["state"], found["commits"]) == ("waiting", 1), found
+    wait_for(lambda: task(sbx)["denials"], every=5)  # Codex leaves a slow command in the background
     assert "All done." in found["last_output"] and found["tokens"] >= 30
 
     kill(sbx, "supervisor.pid")

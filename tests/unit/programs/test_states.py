@@ -32,6 +32,7 @@ def test_it_waits_soon_after_a_final_answer():
         pytest.param(looks(100, is_blank=True), id="it has drawn nothing yet"),
         pytest.param(looks(100, cpu=0.9), id="it is still loading"),
         pytest.param([*WAITING, Prompted(), *looks(10)], id="it has just got a prompt"),
+        pytest.param([Asked(False), Answered("text"), *looks(10)], id="only its title has come"),
         pytest.param([Asked(False), *looks(900)], id="the model thinks"),
         pytest.param([*TOOL, *looks(900, has_moved=True)], id="a spinner"),
         pytest.param([*TOOL, *looks(900, latest_job=101)], id="a silent build"),

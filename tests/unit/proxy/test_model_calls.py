@@ -16,7 +16,7 @@ def events_of(*answers, is_socket=False):
     found = []
     calls = ModelCalls(lambda event, **details: found.append(details), is_socket)
     for answer in answers:
-        calls.ask(Question(False))
+        calls.ask(Question(True, False))
         for byte in json.dumps(answer).encode():
             calls.feed(bytes([byte]))
         assert calls.is_open != is_socket
@@ -48,8 +48,8 @@ def test_each_call_on_a_websocket_ends_and_counts_while_it_stays_open():
 
 
 def test_a_question_is_told_from_a_title_and_from_a_warm_up():
-    assert question_in(b'{"type":"tool_result"}') == Question(True)
-    assert question_in(json.dumps({"text": 'Name this: "tool_result"'}).encode()) == Question(False)
+    assert question_in(b'{"tools":[{}],"type":"tool_result"}') == Question(True, True)
+    assert question_in(json.dumps({"tools": [], "text": '"tool_result"'}).encode()) == Question(False, False)
     assert question_in_message(b'{"type":"response.create","generate":false}') is None
 
 
@@ -71,7 +71,7 @@ def test_only_a_call_that_generates_is_reported(rig, events):
     wait_for(lambda: not rig.gate.transfers, every=0.01)
     assert sum(each.get("count", 0) for each in events) == 15
     assert [each for each in events if "count" not in each] == [
-        *({"has_results": False}, {"outcome": "final", "status": None}),
+        *({"has_results": False}, {"outcome": "text", "status": None}),
         *({"has_results": False}, {"outcome": "refused", "status": 429}),
     ]
 
@@ -80,7 +80,7 @@ def test_a_model_socket_keeps_nothing_awake_between_its_calls(rig, events):
     model = models.OpenAI(rig.internet)
     rig.rule(model.host)
     with connect(f"ws://{model.host}/v1/responses", sock=rig.socket(model.host)) as socket:
-        socket.send(json.dumps({"type": "response.create", "input": []}))
+        socket.send(json.dumps({"type": "response.create", "tools": [{}]}))
         wait_for(lambda: "response.completed" in socket.recv(60), every=0)
         assert events[-1] == {"outcome": "final", "status": None}
         assert rig.gate.transfers and not rig.context.service(ProxyService).busy()
