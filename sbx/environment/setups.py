@@ -151,6 +151,9 @@ def _start_from(sandbox: SandboxRecord, folder: Path) -> bool:
         events.warn(f"the project's saved set-up is of no use, and is dropped: {explain(error) or error}")
         shutil.rmtree(folder, ignore_errors=True)
         return False
+    # The guest of another saver would keep that folder's files, since the sync knows only this one's tag.
+    if Products.load_or_new(folder / Products.NAME) != products:
+        raise SbxError("the project's saved set-up was replaced just now", "try again")
     boot_settings.decide(sandbox, load_settings())
     note(sandbox, "lifecycle", event="warm", inputs=folder.name)
     events.notice("Starting from the project's saved set-up. --no-cache sets it up anew.")

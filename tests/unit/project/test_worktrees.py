@@ -1,10 +1,12 @@
 """What linked worktrees, tasks and checks share with the project, and what they do not."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from sbx.base import events
 from sbx.base.errors import SbxError
 from sbx.config.options import Options
 from sbx.lifecycle.reconcile import reconcile
@@ -15,6 +17,7 @@ from sbx.sandbox import store
 from sbx.sandbox.record import Mount, TaskRef
 from sbx.sandbox.step import Spec
 from sbx.tasks import creation, record, worktrees
+from tests.support.cli import wait_for
 from tests.support.inline import cli, stopped_sandbox
 from tests.unit.project import test_step
 
@@ -221,3 +224,26 @@ def test_no_copy_goes_through_a_link_in_the_commit(sbx, sbx_toml):
     trust(sbx_toml, 'include = "fixtures"')
     assert Path(task_of(sbx, is_check=True).sandbox.project, "fixtures").is_symlink()
     assert not list(outside.iterdir())
+
+
+def test_a_second_sandbox_waits_for_the_first_ones_set_up_and_hears_of_a_revocation(
+    sbx, sbx_toml, monkeypatch
+):
+    trust(sbx_toml, 'setup = "true"')
+    notices = []
+
+    def second():
+        with events.listening(notices.append):
+            task_of(sbx, "second")
+
+    def set_up(change):
+        later.append(pool.submit(second))
+        wait_for(lambda: any("Waiting for another sandbox" in each.text for each in notices))
+        cli("trust", "--revoke")
+
+    later = []
+    with ThreadPoolExecutor() as pool:
+        monkeypatch.setattr("sbx.lifecycle.reconcile.finish", lambda change: change.new and set_up(change))
+        task_of(sbx, "first")
+        with pytest.raises(SbxError, match="changed while this sandbox was waiting"):
+            later[0].result()
