@@ -17,7 +17,7 @@ State = Literal["working", "waiting", "done", "failed"]
 
 # Seconds without a sign of work until it is waiting: after a final answer, and otherwise.
 _SETTLED, _PATIENCE = 3, 15
-# For this long after a final answer, a changing screen or a busy core is work. Later it is a clock or a server.
+# For this long after a final answer, a changing screen or a busy core is work, and not a clock or a server.
 _WINDING_DOWN = 20
 # It has failed once its model has refused this many calls in a row, over this many seconds.
 _REFUSALS, _REFUSED_FOR = 3, 60
