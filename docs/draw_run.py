@@ -37,7 +37,7 @@ def draw(screen, rows, title):
         spelled = {key.replace("_", "-"): str(value) for key, value in attributes.items()}
         return ElementTree.SubElement(parent, tag, spelled)
 
-    size = {"width": round(COLUMNS * WIDTH + 2 * MARGIN), "height": rows * HEIGHT + 2 * MARGIN}
+    size = {"width": round(screen.columns * WIDTH + 2 * MARGIN), "height": rows * HEIGHT + 2 * MARGIN}
     svg = add(ElementTree.Element(""), "svg", xmlns="http://www.w3.org/2000/svg", font_size=14, **size)
     svg.set("viewBox", "0 0 {width} {height}".format(**size))
     svg.set("font-family", "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace")
@@ -46,12 +46,24 @@ def draw(screen, rows, title):
     for row in range(rows):
         cells = screen.buffer[row]
         # Each run of text gets its own place and length, so that columns line up in any font.
-        for (fg, bold), run in groupby(range(COLUMNS), lambda at: (cells[at].fg, cells[at].bold)):  # noqa: B023
+        looks = [(cells[at].fg, cells[at].bold, cells[at].reverse) for at in range(screen.columns)]
+        for (fg, bold, reverse), run in groupby(range(screen.columns), looks.__getitem__):
             columns = list(run)
             text = "".join(cells[at].data for at in columns).rstrip().replace(" ", "\u00a0")
+            x, y = round(MARGIN + columns[0] * WIDTH, 1), MARGIN + row * HEIGHT + 13
+            if reverse:
+                add(
+                    svg,
+                    "rect",
+                    x=x,
+                    y=y - 14,
+                    width=round(len(columns) * WIDTH, 1),
+                    height=HEIGHT,
+                    fill=colour(fg),
+                )
             if text:
-                x, y = round(MARGIN + columns[0] * WIDTH, 1), MARGIN + row * HEIGHT + 13
-                piece = add(svg, "text", x=x, y=y, fill=colour(fg), textLength=round(len(text) * WIDTH, 1))
+                fill = colour(BACKGROUND if reverse else fg)
+                piece = add(svg, "text", x=x, y=y, fill=fill, textLength=round(len(text) * WIDTH, 1))
                 piece.text, piece.tail = text, "\n"
                 if bold:
                     piece.set("font-weight", "bold")

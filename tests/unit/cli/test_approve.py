@@ -1,12 +1,18 @@
 """`sbx approve` and the keys of `sbx top`, against the real proxy and policy in this process."""
 
+import asyncio
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from rich.console import Console
+from textual.events import Key
+from textual.widgets import Static
 
 from sbx.base.errors import SbxError
-from sbx.cli.top import Board
+from sbx.cli.dashboard.app import Top
+from sbx.cli.dashboard.board import Board
+from sbx.cli.dashboard.keyboard import Burst
+from sbx.cli.dashboard.layout import View
 from sbx.sandbox import client, wire
 from tests.support.cli import wait_for
 from tests.support.inline import cli, stopped_sandbox
@@ -68,21 +74,25 @@ def test_top_without_a_terminal(rig):
 
 
 def test_top_answers_the_request_that_was_chosen_however_the_list_moves(rig):
-    board = Board()
+    async def use(app):
+        async def shows(pattern):
+            while not re.search(pattern, str(app.screen.query_one(Static).content), re.MULTILINE):
+                await asyncio.sleep(0.02)
+
+        async with app.run_test(size=(80, 24)) as pilot, asyncio.timeout(120):
+            await shows("a.test:443")
+            await pilot.press("a")
+            await shows("no request is chosen")
+            await pilot.press("down")
+            for number in range(15):
+                rig.fetch(f"host{number}.test", port=80)
+            await shows(r"↑\d+ more[\s\S]*^> .*a.test:443/\[bold\]x")
+            await app.on_burst(Burst([Key(each, each) for each in "add"]))
+            await pilot.pause()
+            assert rig.fetch("a.test").status == 403
+            await pilot.press("a")
+            await shows("added: allow a.test")
+
     rig.fetch("a.test", "/[bold]x")
-    board.refresh()
-    with pytest.raises(SbxError, match="no request is chosen"):
-        board.press(["a"])
-    board.press(["\x1b[B"])
-    for number in range(15):
-        rig.fetch(f"host{number}.test", port=80)
-    board.refresh()
-    console = Console(width=100, color_system=None)
-    with console.capture() as screen:
-        console.print(board.render(20))
-    assert len(screen.get().splitlines()) <= 20
-    assert [line for line in screen.get().splitlines() if line[:1] == ">" and "a.test:443/[bold]x" in line]
-    board.press(list("add"))
-    assert rig.fetch("a.test").status == 403
-    board.press(["a"])
-    assert board.message == "added: allow a.test"
+    asyncio.run(use(Top(Board(interval=0.1), View())))
+    assert (rig.fetch("a.test").status, rig.fetch("host14.test", port=80).status) == (200, 403)

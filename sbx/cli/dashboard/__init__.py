@@ -1,0 +1,1 @@
+"""The parts of `sbx top`. Only `app`, `dialogs` and `keyboard` import Textual."""
