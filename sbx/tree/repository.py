@@ -339,7 +339,8 @@ class Repository:
         if branch := branch_of(new.head):
             self.git("symbolic-ref", "-m", message, HEAD, branch)
         else:
-            self.git("update-ref", "-m", message, "--no-deref", HEAD, new.head, *filter(None, [old.commit]))
+            _, expected = refs.get(branch_of(old.head) or HEAD, ("", old.commit))  # it may just have moved
+            self.git("update-ref", "-m", message, "--no-deref", HEAD, new.head, *filter(None, [expected]))
 
     def _draft_index(self, old: Checkout, new: Checkout) -> tuple[object, Entries]:
         """Returns the stamp of the index that it began from, and that one's entries which the draft lacks."""

@@ -97,6 +97,14 @@ def test_work_on_the_users_branch_goes_to_one_branch_and_can_be_rebased(begin, f
     assert "theirs" in pair.on_host("git log --format=%s") and not pair.conflicts and not pair.waiting
 
 
+def test_a_commit_and_a_detached_head_cross_together(begin, folders):
+    pair = begin()
+    pair.in_guest(f"{COMMIT('one')}; git checkout -q --detach; {COMMIT('two')}")
+    pair()
+    assert own(folders) == {"sbx/login": "one"} and not pair.waiting
+    assert pair.on_host("git log -1 --format=%s; git status -s") == "two"
+
+
 def test_a_branch_that_the_user_checks_out_in_the_worktree_stays_theirs(begin, folders):
     pair = begin()
     pair.on_host("git checkout -q old")
