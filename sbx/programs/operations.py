@@ -105,6 +105,7 @@ def prompt(name: str | None, agent: str, text: str | None, arguments: Sequence[s
     return ident
 
 
+@forwarded("programs.running_agent", via="waking")
 def running_agent(name: str | None, agent: str) -> SessionInfo:
     """Its latest run. If none is under way, it is started, and continues its last conversation."""
     return choose(name, prompt(name, agent, None))

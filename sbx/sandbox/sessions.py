@@ -98,7 +98,7 @@ def read_output(sandbox: SandboxRecord, ident: str, start: int, wait: bool) -> O
     """What the guest has kept after the first `start` bytes. It may `wait` a few seconds for more."""
 
 
-@on_supervisor("paste")
+@on_supervisor("paste", "machine")
 def paste_prompt(sandbox: SandboxRecord, ident: str, text: str, wait: bool) -> None:
     """Paste text that has no control character into an agent's terminal, and press Enter.
 

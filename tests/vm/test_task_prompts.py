@@ -67,6 +67,21 @@ def test_an_agent_takes_prompts_and_continues_after_a_restart(sbx, agent):
         assert "sbx task land" in model.conversation
 
 
+def test_claude_restarts_without_a_conversation_and_takes_a_prompt_while_it_starts(sbx):
+    sbx.init_repository()
+    with Internet(sbx.top / "internet") as internet:
+        model = models.Anthropic(internet)
+        sbx.configure(internet.config())
+        sbx.env["ANTHROPIC_API_KEY"] = "made-up-key-0123456789abcdef"
+        sbx("task", "new", "login", "--agent", "claude", *SMALL)
+        with Window(sbx.terminal("task", "attach", "login", dimensions=(40, 120))) as window:
+            window.wait("bypass permissions on")
+            window.submit("/exit")
+            assert window.finish() == 0
+        assert send(sbx, "claude", None) == send(sbx, "claude", "Read this\n" + "a line\n" * 2000 + "The end")
+        wait_for(lambda: "a line\\nThe end" in model.conversation, timeout=300)
+
+
 def test_prompts_are_pasted_on_another_machine(sbx):
     box = Sbx(CACHE)
     try:
