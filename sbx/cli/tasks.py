@@ -191,7 +191,7 @@ def _show_landed(done: "api.tasks.Landed", as_json: bool) -> None:
     where = f"Pushed for {done.url}" if done.url else f"Landed on {done.target}"
     earlier = [f"and {counted(len(done.commits) - 20, 'earlier commit')}"] if done.commits[20:] else []
     output.result("\n  ".join([where, *done.commits[:20], *earlier]))
-    show_flags(done.flags)
+    show_flags([] if done.url else done.flags)
 
 
 @group.command("open", epilog="Example: sbx task open login --with code")

@@ -14,6 +14,7 @@ from typing import Literal
 
 import msgspec
 
+from sbx.agents import profile
 from sbx.base import errors, events, files, paths
 from sbx.base.errors import SbxError, UsageError
 from sbx.base.text import one_line, some
@@ -107,7 +108,7 @@ def _land(task: Task, branch: str, judge: Check | None, as_request: bool, intent
             commit = _rebased(task, done, tip, onto, result)
             landing = Landing(branch, done.head, tip, done.files, onto, commit)
             if commit == onto:
-                if done.changes or task.landings:
+                if tip != task.base and all(each.work != tip for each in _landings_in(done, task, onto)):
                     done.source.keep(tip)
                     _remember(task, landing)
                 return result
@@ -125,6 +126,12 @@ def _land(task: Task, branch: str, judge: Check | None, as_request: bool, intent
     raise SbxError(f"{branch} moved during each of {_ATTEMPTS} checks, so nothing landed", "try again")
 
 
+def _landings_in(done: Work, task: Task, onto: str) -> list[Landing]:
+    """Without those whose commits in the task were rewritten, and then pruned."""
+    has = done.scratch.is_ancestor
+    return [each for each in task.landings if has(each.commit, onto) and has(each.head, each.work)]
+
+
 def _rebased(task: Task, done: Work, tip: str, onto: str, result: Landed) -> str:
     """The commit to check, signed if the user's are. It is in the user's repository, and on no branch."""
     source, scratch = done.source, done.scratch
@@ -132,11 +139,7 @@ def _rebased(task: Task, done: Work, tip: str, onto: str, result: Landed) -> str
     if result.target != task.target:  # the commits of its usual target are not the task's own
         first = next((each.onto for each in task.landings if each.target == task.target), None)
         known += filter(None, [first or source.refs.get(f"{BRANCHES}{task.target}")])
-    earlier = [
-        each
-        for each in task.landings
-        if scratch.is_ancestor(each.commit, onto) and scratch.resolve(f"{each.head}^0")
-    ]
+    earlier = _landings_in(done, task, onto)
     settings = dict(source.real.settings())
     name, email = (re.sub(r"[<>\n]", "", settings.get(f"user.{key}", "")) for key in ("name", "email"))
     committer = f"{name or 'sbx'} <{email or 'sbx@localhost'}> {int(time.time())} {time.strftime('%z')}"
@@ -183,6 +186,8 @@ def _push(
         landing.commit = there
     _describe(done, landing, result)
     if landing.commit != there:
+        for line in review.flag_lines(result.flags):  # now, since CI runs them as soon as they are pushed
+            events.notice(line)
         _require_pass(task, landing.commit, judge, result)
         # Stored first, or after a kill the remote's branch would pass for someone else's.
         task.pushes = [*(each for each in task.pushes if each.commit == there), landing]
@@ -243,8 +248,10 @@ def _recover(path: Path) -> _Intent | None:
     with record.locked(intent.project, intent.name):
         task = record.lookup(intent.project, intent.name)
         task = task if task and task.created == intent.created else None
+        with contextlib.suppress(SbxError):  # git may have pruned its commit
+            target.tidy(old)
         if task and not _has_landed(intent) and not target.is_taken_back(old, intent.turn):
-            with contextlib.suppress(MovedError, SbxError):
+            with contextlib.suppress(MovedError, SbxError, OSError):
                 if target.planned(task.project, old.branch, old.old, old.new) == old:
                     target.carry_out(old, intent.turn)
         if not _has_landed(intent):
@@ -260,6 +267,11 @@ def _recover(path: Path) -> _Intent | None:
 
 def send_back(task: Task, result: Landed) -> None:
     """Tell the task's agent why its work was refused. Its guest first gets the target's new commits."""
+    if os.path.basename(profile.load(task.named_agent()).command[0]) in ("bash", "sh"):
+        raise UsageError(
+            f"nothing is sent back, since {task.agent} would run the text as commands",
+            f"mend the work yourself: sbx task attach {task.name}",
+        )
     branch = result.target if task.is_synced else f"{identity.HOST_REMOTE}/{result.target}"
     text = f"Your work could not land on {result.target}. Commit it, and run `git rebase {branch}`. "
     if result.check:

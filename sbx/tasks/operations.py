@@ -14,7 +14,7 @@ from typing import Literal
 
 import msgspec
 
-from sbx.base import files
+from sbx.base import events, files
 from sbx.base.errors import ConflictError, NotFoundError, SbxError, UsageError, explain
 from sbx.base.text import one_line
 from sbx.config.options import Options
@@ -283,8 +283,11 @@ def land(
         return landing.land(task.project, name, onto, how if check else None, pr)
     except ConflictError as error:
         if send_back and isinstance(error.result, Landed):
-            tell_agent(error.result, Path(task.project))
-            error.hint = f"its agent is told; land it again after `sbx task wait {name}`"
+            try:
+                tell_agent(error.result, Path(task.project))
+                error.hint = f"its agent is told; land it again after `sbx task wait {name}`"
+            except SbxError as problem:
+                events.warn(problem)
         raise
 
 

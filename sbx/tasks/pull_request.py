@@ -29,7 +29,7 @@ class Remote:
         settings = dict(self._real.settings())
         self.name = settings.get(f"branch.{target}.remote", "origin")
         self._base = settings.get(f"branch.{target}.merge", target).removeprefix(BRANCHES)
-        if not (address := settings.get(f"remote.{self.name}.url")):
+        if not (address := self._real.maybe("remote", "get-url", "--", self.name)):
             raise SbxError(f"{target} has no remote", f"git push --set-upstream REMOTE {target}")
         # Other users can read a command's arguments.
         self._address = re.sub(r"^(https?://)[^/]*@", r"\1", address)

@@ -13,7 +13,8 @@ from sbx.sandbox.sessions import Input
 from sbx.tasks import work
 from sbx.tasks.record import Task
 from sbx.tree import git_values, versions
-from sbx.workspace import git, operations
+from sbx.workspace import git, operations, trees
+from sbx.workspace.clone.pull import PulledBranch
 from sbx.workspace.sync.record import SyncState
 from sbx.workspace.work import Work
 from sbx.workspace.writer import TAG
@@ -26,16 +27,17 @@ test -z "$(git ls-files --unmerged | head -n 1)" || exit {_BUSY}"""
 
 @contextlib.contextmanager
 def finished_work(task: Task) -> Iterator[Work]:
-    has_uncommitted = False
     with remotes.using(task.host):
-        if _has_sandbox(task):
+        if has_sandbox := _has_sandbox(task):
             _require_idle(task)
-            if task.is_synced:
-                _require_synced(task)
-            else:
-                has_uncommitted = _pull(task)
+        if has_sandbox and task.is_synced:
+            _require_synced(task)
+        is_pulled = has_sandbox and not task.is_synced
+        own = _pull(task) if is_pulled else None
     with work.opened(task) as done:
-        if has_uncommitted:  # the pull made a commit of them
+        if is_pulled and not own:  # the branch may still have work that the agent has since dropped
+            done.head, done.files = task.base, trees.tree_of(done.scratch, task.base)
+        elif own and own.uncommitted and own.tip == done.head:  # the pull made a commit of those files
             done.head = done.scratch.resolve(f"{done.head}^")
         if task.is_synced:
             if busy := git.by_value(task.worktree, done.source.real.git_dir, TAG).read().busy:
@@ -90,8 +92,8 @@ def _require_synced(task: Task) -> None:
         raise UnsavedWorkError(f"in {task.worktree}, {conflict}", "keep what you need of it, and remove it")
 
 
-def _pull(task: Task) -> bool:
-    """Returns whether the branch's last commit holds the files that were uncommitted."""
+def _pull(task: Task) -> PulledBranch | None:
+    """None if its clone has no work."""
     pulled = operations.pull(task.sandbox_id).branches
     if inner := sorted({each.repository for each in pulled if each.repository}):
         raise UnsavedWorkError(
@@ -103,4 +105,4 @@ def _pull(task: Task) -> bool:
             f"{task.branch} is checked out or has commits of yours, so the task's work is on {own.name}",
             f"rename {task.branch} with `git branch -m`, or merge the two by hand",
         )
-    return bool(own and own.uncommitted)
+    return own

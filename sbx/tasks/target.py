@@ -26,7 +26,7 @@ from sbx.workspace.record import Repository
 from sbx.workspace.trees import ConflictError, Version
 from sbx.workspace.undo.history import History
 from sbx.workspace.work import Work
-from sbx.workspace.writer import TAG, open_writer
+from sbx.workspace.writer import TAG, open_folder, open_repository, open_writer
 
 _AGAIN = "land the task again"
 
@@ -149,6 +149,18 @@ def begin_turn(advance: Advance, name: str, sandbox: str) -> int:
         return journal.create(Turn(cause="pull", program=f"sbx task land {name}", sandbox=sandbox)).number
 
 
+def tidy(advance: Advance) -> None:
+    """Remove the temporary files of an advance that was killed, and its lock on the index."""
+    if not (repository := open_repository(advance.place, "")):
+        return
+    store = Store(advance.place)
+    with store.locked(), open_folder(advance.place, str(store.folder)) as folder:
+        repository.tidy()
+        changed = trees.changes(repository_at(advance.place), advance.old, advance.new)
+        for parent in set(map(os.path.dirname, changed)):
+            folder.tidy(os.path.join(parent, folder.temporary), folder.temporary)
+
+
 def is_taken_back(advance: Advance, turn: int) -> bool:
     """Also if the turn has expired."""
     journal = Journal(advance.place)
@@ -201,4 +213,7 @@ def take_back(advance: Advance, turn: int) -> list[str]:
             part = part.narrowed(lambda path: path not in committed)
         part.git = {}
         _, outcome = history.take_back([part], [turn], is_whole=True)
-    return sorted({*outcome.kept, *outcome.failed})
+    # A kill can also come between the change of the index and that of the branch.
+    staged = git.split(real.attempt("diff-index", "--cached", "-z", "--name-only", HEAD).stdout)
+    was_staging = any(each.kind == "ref" for each in history.logs[turn].entries)
+    return sorted({*outcome.kept, *outcome.failed, *(part.files.keys() & staged if was_staging else ())})

@@ -365,6 +365,20 @@ def test_a_killed_landing_that_cannot_go_on_is_taken_back(shop, meanwhile):
     assert "one" not in shop.log() and not (shop.project / "a").exists()
 
 
+@pytest.mark.parametrize("last", [("os.remove", ".sbx-00000000.tmp"), ("os.rename", "index.lock")])
+def test_a_kill_leaves_no_temporary_file_or_lock_for_good(shop, last):
+    shop.user("mkdir a; echo old >a/file; save user")
+    shop.task("echo new >a/file")
+
+    def is_due(event, args):
+        is_written = event == last[0] and (shop.project / "a/file").read_text() == "new\n"
+        return is_written and str(args[0]).endswith(last[1])
+
+    assert killed_at(shop, is_due)
+    assert shop.land().outcome == "landed" and not shop.checked
+    assert shop.user("git status -s; find .git -name '*.lock'; cat a/file") == "new"
+
+
 def at_step(number):
     steps = itertools.count()
 
