@@ -1,5 +1,6 @@
 """A running task obeys what is granted to its project and revoked for it."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ from sbx import api
 from sbx.policy import store as rules
 from sbx.sandbox import store
 from sbx.secrets import grants
-from tests.support.cli import using, wait_for
+from tests.support.cli import CACHE, Sbx, using, wait_for
+from tests.support.remote import serving
 from tests.support.upstream import Internet
 
 pytestmark = pytest.mark.slow
@@ -128,3 +130,28 @@ def test_once_cut_off_it_only_reads_and_then_not_even_that(box, server):
     with using(box):
         api.lifecycle.cut_off(TASK)
     assert sent(box, server) is None
+
+
+def test_over_ssh_it_has_the_projects_rules_and_loses_a_lent_secret(sbx):
+    far = Sbx(CACHE)
+    with contextlib.ExitStack() as stack:
+        stack.callback(far.destroy)
+        internet = stack.enter_context(Internet(sbx.top / "internet"))
+        server = internet.serve(API)
+        stack.enter_context(serving(far, sbx))
+        far.configure(internet.config())
+        sbx.configure('cpus = 1\nmemory = "1G"\n')
+        sbx.init_repository()
+        sbx("secret", "set", "key", "--host", API, input=KEY)
+        sbx("--host", "local", "policy", "preset", "locked")
+        sbx("--host", "local", "policy", "allow", API)
+        sbx("task", "new", "login", "--agent", "shell", "--secret", "key")
+        assert sent(sbx, server) == f"Bearer {KEY}"
+        sbx("--host", "local", "secret", "revoke", "key")
+        assert sbx.sh("echo $KEY", TASK) == ""
+        assert sbx.sh(f"curl -s -o /dev/null -w %{{http_code}} https://{API}/", TASK) == "200"
+        sbx("--host", "local", "policy", "deny", API)
+        with using(far):
+            assert f"deny {API}" in map(str, rules.load(store.require(TASK)).rules)
+        assert sent(sbx, server) is None
+        sbx("task", "rm", "login", "--force")

@@ -196,6 +196,7 @@ async def test_always_stops_the_rule_from_asking_and_frees_the_others(world):
     await world.answer("always")
     assert [(await each).allowed for each in held] == [True, True]
     assert store.read(world.sandbox).rules == [allow("a.test", method="POST")]
+    assert store.for_tasks(world.sandbox).rules == [ask("a.test", method="POST")]
 
 
 async def approve_for_retry(world):

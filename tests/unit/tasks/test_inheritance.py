@@ -14,6 +14,7 @@ from sbx.lifecycle.reconcile import inherit, reconcile
 from sbx.mcp.grants import McpGrants, Offer, load_grants, names_tool
 from sbx.mcp.launch import prepare_launch
 from sbx.mcp.servers import Folder, ServerConfig
+from sbx.mcp.service import McpService
 from sbx.policy import store as rules
 from sbx.policy.presets import Registries
 from sbx.policy.rules import RuleSpec, make_rule
@@ -241,6 +242,14 @@ def test_what_answered_the_projects_requests_stays_there():
     assert not reaches("once.test") and not servers()["wiki"].approved
     cli("policy", "allow", "once.test")
     assert reaches("once.test")
+
+
+def test_a_tool_that_a_task_may_always_call_is_so_only_there_and_until_the_next_grant():
+    project()
+    McpService(Mock(sandbox=task())).approve_always("wiki", "write")
+    assert (servers()["wiki"].approved, servers("shop")["wiki"].approved) == (["write"], [])
+    cli("mcp", "grant", "wiki", "--ask-tool", "write")
+    assert not servers()["wiki"].approved
 
 
 def test_it_signs_as_its_project_does_and_a_check_has_neither_key_nor_server():
