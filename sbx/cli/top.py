@@ -39,8 +39,6 @@ def top(
 
     if (seconds := parse_duration(interval)) < 0.1:
         raise UsageError("the interval must be at least 100ms", "give --interval like 1s")
-    if name or remotes.current():  # a wrong name is an error, and ssh can still ask its questions
-        api.policy.activity(name, timeout=1)
     board = Board(name, seconds)
     if as_json:
         _print_json(board.fetch_all())
@@ -49,6 +47,8 @@ def top(
     else:
         from sbx.cli.dashboard.app import watch
 
+        if name or remotes.current():  # a wrong name is an error, and ssh can still ask its questions
+            api.policy.activity(name, timeout=1)
         return watch(board)
     return 0
 

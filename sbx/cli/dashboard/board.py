@@ -25,6 +25,8 @@ from sbx.trials.record import Attempt, TrialInfo
 
 # Seconds, after which an answer that has not come is reported.
 _LATE = 5
+# A machine that is down is looked at once in so many intervals.
+_SELDOM = 5
 # Seconds between attempts to reach a host, which may lock out a user whose logins keep failing.
 _RECONNECT = 60
 # Seconds between counts of a task's lines: while its agent is active, and otherwise.
@@ -96,6 +98,7 @@ class _Fact:
     def __init__(self) -> None:
         self.value: Any = None
         self.error = ""
+        self.failure: Exception | None = None
         self.warnings: list[str] = []
         self.asked = self.answered = -math.inf
         self.thread: threading.Thread | None = None
@@ -120,9 +123,9 @@ class _Fact:
         heard: list[events.Event] = []
         try:
             with remotes.using(host), events.listening(heard.append):
-                self.value, self.error = question(), ""
+                self.value, self.error, self.failure = question(), "", None
         except Exception as error:
-            self.value, self.error = None, in_words(error)
+            self.value, self.error, self.failure = None, in_words(error), error
         self.warnings = [each.text for each in heard if each.kind == "warning"]
         self.answered = time.monotonic()
 
@@ -165,14 +168,19 @@ class Board:
         if self._is_reached(self.host):
             self._fact("trials").ask(api.attempts.list_all, self.host, every)
         tasks = self._tasks()
+        machines = {each.id: each.state for host in self._hosts() for each in self._traffic(host)}
         for key, task in tasks.items():
             if self._is_reached(task.host):
-                question_of_task = partial(api.tasks.info, task.name, Path(task.project), count=False)
-                self._fact("task", key).ask(question_of_task, remotes.LOCAL, every)
+                fact = self._fact("task", key)
+                is_down = (
+                    fact.value and fact.value.machine == machines.get(task.sandbox_id or "") != "running"
+                )
+                describe = partial(api.tasks.info, task.name, Path(task.project), count=False)
+                fact.ask(describe, remotes.LOCAL, _SELDOM * every if is_down else every)
         of_tasks = {each.sandbox_id for each in tasks.values()}
         for each in self._traffic(self.host):
             if each.id not in of_tasks:
-                seldom = every if each.state == "running" else 5 * every
+                seldom = every if each.state == "running" else _SELDOM * every
                 self._fact("agent", each.id).ask(partial(api.listing.activity, each.id), self.host, seldom)
         self._count_lines(tasks, again=not math.isinf(every))
 
@@ -204,6 +212,8 @@ class Board:
             self.poll(math.inf)
             for thread in filter(None, [each.thread for each in self._facts.values()]):
                 thread.join()
+        if failure := self._fact("traffic", self.host).failure:
+            raise failure
         return self.snapshot()
 
     def _traffic(self, host: str) -> list[Traffic]:

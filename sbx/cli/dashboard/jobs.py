@@ -40,9 +40,11 @@ class Command(NamedTuple):
         with self.start() as child:
             try:
                 return child.wait()
-            finally:
-                child.terminate()  # it has its own changes to the terminal to take back
-                child.wait()
+            except KeyboardInterrupt as interrupt:
+                if interrupt.args:  # Ctrl-C has reached it too, but a signal to this process has not
+                    child.terminate()
+                child.wait()  # it has its own changes to the terminal to take back
+                raise
 
 
 class Job:

@@ -1,5 +1,6 @@
 """`sbx top` in a terminal, with real worktrees and commands. A record stands in for each machine."""
 
+import asyncio
 import os
 import re
 import shutil
@@ -12,13 +13,16 @@ import time
 from pathlib import Path
 
 import pytest
+from textual.widgets import Static
 
 from sbx import api
+from sbx.cli.dashboard.app import Top
 from sbx.cli.dashboard.board import Board
 from sbx.cli.dashboard.jobs import Command, Job
 from sbx.cli.dashboard.layout import View
 from sbx.programs.activity import Activity, StoredActivity
 from sbx.tasks import record, worktrees
+from sbx.trials.record import Attempt, Result, TrialInfo
 from tests.support.cli import wait_for
 from tests.support.inline import cli, stopped_sandbox
 from tests.support.screen import Window
@@ -158,6 +162,28 @@ def test_landing_asks_about_the_very_task_and_takes_no_pasted_answer(shop):
         press(window, "l", "y land")
         press(window, "y", r"sbx task land login: failed[\s\S]*^hint: .*--check")
         press(window, "q", r"! task land login +failed")
+
+
+def test_an_attempt_is_accepted_only_at_the_commit_that_was_shown(folders, monkeypatch):
+    audit = {"policy_revision": 1, "policy_digest": "", "audit_record": 1, "audit_hash": ""}
+    result = Result(commit="c" * 40, snapshot="s", files=1, added=2, removed=0, protected=[], **audit)
+    attempts = [Attempt(number=1, agent="shell", state="done", sandbox="one", result=result)]
+    unset = dict.fromkeys(("check", "accepted", "branch"))
+    trial = TrialInfo(
+        id="t1", project="/", created=0, task="Fix", state="finished", attempts=attempts, **unset
+    )
+    monkeypatch.setattr("sbx.trials.operations.list_all", lambda: [trial])
+
+    async def use(app):
+        async with app.run_test(size=(80, 24)) as pilot, asyncio.timeout(120):
+            for shown, key in (r"t1 +1 +shell", "j"), ("y accept", "y"), ("n cancel", "y"):
+                while not any(re.search(shown, str(each.content)) for each in app.screen.query(Static)):
+                    await asyncio.sleep(0.02)
+                await pilot.press(key)
+        return app.return_value
+
+    command = asyncio.run(use(Top(Board(), View())))
+    assert command.arguments == ["try", "accept", "1", "--trial", "t1", "--expect", result.commit]
 
 
 def test_the_form_checks_the_name_and_shows_why_a_task_did_not_start(shop):
