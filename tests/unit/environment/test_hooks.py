@@ -171,3 +171,18 @@ def test_every_example_works(service, folders, monkeypatch):
     assert "a.test:443\n$(touch ~/owned) &lt;b&gt;\n" in shown
     assert "POST a.test\nsbx approve -n shop 7\n" in shown
     assert (folders.home / "sbx-stops.log").read_text().endswith(" shop\n")
+
+
+def test_the_last_change_of_state_reaches_the_example_though_the_machine_has_ended(service, folders):
+    cli("hook", "add", "on-state-change")
+
+    async def go():
+        service.on_event("state-change", {"state": "done", "task": "login"})
+        await service.context.cancel_tasks()
+        await service.release()
+        service.on_event("state-change", {"state": None, "task": None})
+        await service.stopped()
+
+    uvloop.run(go())
+    lines = (folders.top / "state/sbx-states.log").read_text().splitlines()
+    assert [line.split()[2:] for line in lines] == [["login", "done"], ["shop", "stopped"]]

@@ -10,6 +10,7 @@ import pytest
 from sbx import api
 from sbx.audit.log import AuditLog
 from sbx.base.errors import SbxError
+from sbx.channel import packets
 from sbx.config.settings import Settings
 from sbx.mcp.service import McpService
 from sbx.policy.service import PolicyService
@@ -32,7 +33,9 @@ class Answers(Guest):
         self.mux = SimpleNamespace(closed=False)
 
     async def open(self, op, **args):
-        stream = SimpleNamespace(close=lambda: None, lost=False)
+        output = asyncio.StreamReader()
+        output.feed_data(packets.encode(packets.EXIT, b'{"status": 0}'))
+        stream = SimpleNamespace(close=lambda: None, lost=False, read_exactly=output.readexactly)
         if op == "glance" and self.is_old:
             raise SbxError("in the guest: no such operation", "")
         if op == "wait":
@@ -59,11 +62,11 @@ class Supervisor:
         await self.watcher.release()
         self.context.audit.close()
 
-    async def start(self, agent="claude"):
+    async def start(self, agent="claude", detach=True):
         class Caller:
-            reader, notice, reply = asyncio.StreamReader(), print, print
+            reader, notice, reply, send = asyncio.StreamReader(), print, print, print
 
-        await self.sessions.execute(ExecSpec([agent], "/", size=(24, 80), detach=True, label=agent), Caller)
+        await self.sessions.execute(ExecSpec([agent], "/", size=(24, 80), detach=detach, label=agent), Caller)
 
     @property
     def stored(self):
@@ -102,6 +105,17 @@ def test_its_end_is_stored_and_told_in_our_own_words(notes, is_old, ending, stat
 
     asyncio.run(run())
     assert notes == ([(f'The task "login" {title}', "sbx task attach login")] if title else [])
+
+
+def test_a_user_who_sees_it_end_is_not_told(notes):
+    async def run():
+        async with Supervisor(stopped_sandbox(), Answers()) as it:
+            await it.start(detach=False)
+            assert it.stored.state == "done"
+            await it.watcher.stopped()
+
+    asyncio.run(run())
+    assert notes == []
 
 
 def test_a_crash_loop_gives_one_notification(notes):
