@@ -72,7 +72,7 @@ def _briefing(sandbox: SandboxRecord) -> str:
         "A denied request gets an answer with the reason and an `sbx ...` command. That command works "
         "only on the user's machine: show it to them, and do not look for a way around the denial.",
     ]
-    if pages.wanted_name(sandbox):
+    if pages.wanted_name(sandbox.task):
         site = pages.Pages.of(sandbox).site
         lines.append(
             f"The user opens a web server that listens here at {site.url() if site else 'an address'}, "

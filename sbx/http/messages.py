@@ -131,7 +131,8 @@ class SocketPipe(asyncio.BufferedProtocol):
         # Routers drop a connection that is idle for minutes, and a model can take longer to respond.
         peer = transport.get_extra_info("socket")
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        if hasattr(socket, "TCP_KEEPIDLE"):  # a link also runs on a Mac
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer[: max(self._budget.chunk - len(self._received), 4096)]

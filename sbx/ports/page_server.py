@@ -83,7 +83,7 @@ class PageServer:
                     await asyncio.to_thread(self.store_servers, known := found)
                 await asyncio.sleep(1)
         except (SbxError, OSError) as error:
-            log.info("servers are no longer looked for: %s", error)
+            log.debug("servers are no longer looked for: %s", error)
 
     def store_servers(self, ports: list[int]) -> None:
         if Pages.of(self._sandbox).servers != (ports := sorted(set(ports))):

@@ -9,12 +9,12 @@ from typing import Annotated, ClassVar
 import msgspec
 
 from sbx.base import files, paths
-from sbx.base.errors import SbxError
+from sbx.base.errors import NotRunningError, SbxError
 from sbx.base.values import LOOPBACK, Port
 from sbx.ports.record import bind_port
 from sbx.sandbox import client, store
 from sbx.sandbox.client import on_supervisor
-from sbx.sandbox.record import SandboxRecord
+from sbx.sandbox.record import SandboxRecord, TaskRef
 from sbx.vm.status import state_of
 
 VARIABLE = "SBX_PAGE_URL"
@@ -49,9 +49,9 @@ class Pages(files.SandboxDocument):
     servers: Servers = []
 
 
-def wanted_name(sandbox: SandboxRecord) -> str | None:
+def wanted_name(task: TaskRef | None) -> str | None:
     """None for a sandbox that gets no pages."""
-    return sandbox.task.name if sandbox.task and not sandbox.task.is_check else None
+    return task.name if task and not task.is_check else None
 
 
 def pages_of(sandbox: SandboxRecord) -> list[Page]:
@@ -62,6 +62,12 @@ def pages_of(sandbox: SandboxRecord) -> list[Page]:
     if not sandbox.host and state_of(sandbox) == "stopped":
         return []
     return [Page(port, stored.site.url(port)) for port in stored.servers]
+
+
+def is_down(sandbox: SandboxRecord, is_suspended: bool) -> NotRunningError:
+    if is_suspended:
+        return NotRunningError(f'"{sandbox.name}" is suspended', "reload the page to wake it")
+    return NotRunningError(f'"{sandbox.name}" is stopped', "`sbx task attach` starts it")
 
 
 def bind_site(sandbox: SandboxRecord, name: str) -> tuple[Site, list[socket.socket]]:
@@ -79,6 +85,12 @@ def bind_site(sandbox: SandboxRecord, name: str) -> tuple[Site, list[socket.sock
                 stored.site = Site(name, port)
                 return stored.site, sockets
     raise SbxError("no port on the host's loopback is free for its pages", "`sbx restart` tries again")
+
+
+def reserve_site(sandbox: SandboxRecord, name: str) -> None:
+    if not Pages.of(sandbox).site:
+        for each in bind_site(sandbox, name)[1]:
+            each.close()
 
 
 def _sites_apart_from(sandbox: SandboxRecord) -> list[Site]:

@@ -18,6 +18,7 @@ from sbx.config.options import Options
 from sbx.config.settings import layered, load_settings
 from sbx.lifecycle.reconcile import builder
 from sbx.mcp.step import McpStep
+from sbx.ports import pages
 from sbx.ports.step import PortStep
 from sbx.project import file, trust
 from sbx.project.applied import Applied, follows_a_file
@@ -247,6 +248,8 @@ def making(call: Call) -> Iterator[Any]:
             if task:
                 merged = replace(merged, mcp=inheritance.grant_servers(stub, task, merged.mcp, flags.mcp))
                 inheritance.send(server)  # what was revoked meanwhile could not reach it without a stub
+            if site_name := pages.wanted_name(task):
+                pages.reserve_site(stub, site_name)
             _grant(_change(stub, merged))
             (stub.folder / _GRANTED).touch()
             stubs.connect(stub)

@@ -1,6 +1,7 @@
 """`python -m sbx.remote.link STUB LOCK LISTENER` is started in place of a stub's supervisor.
 
 It passes programs' streams on, and serves the stub's ports, MCP servers and secrets while the sandbox runs.
+A task's pages are also served while it is suspended.
 """
 
 import asyncio
@@ -19,11 +20,13 @@ from sbx.base import paths
 from sbx.base.errors import NotFoundError, NotRunningError, SbxError, UnreachableError
 from sbx.channel import packets
 from sbx.channel.frames import MAX_PAYLOAD, ProtocolError
-from sbx.channel.mux import Stream
+from sbx.channel.mux import Stream, in_background
 from sbx.config.settings import load_settings
 from sbx.mcp.grants import HOST, McpGrants, accept_mcp, ask_approval
 from sbx.mcp.service import McpService
 from sbx.policy.approvals import mark_sensitive
+from sbx.ports import pages
+from sbx.ports.page_server import PageServer
 from sbx.ports.record import dial_port, port_problems
 from sbx.ports.service import PortService
 from sbx.remote import loans, served, stubs
@@ -44,6 +47,8 @@ log = logging.getLogger("sbx.link")
 # In seconds: how long it stays without work, and how long it tries to reach a host that is gone.
 _LINGER, _GIVE_UP = 60, 24 * 3600
 _MAX_PAUSE = 30
+# In seconds: how often it asks about a suspended sandbox that has pages.
+_SUSPENDED_PAUSE = 10
 
 
 class _SocketStream:
@@ -96,7 +101,7 @@ async def _ask(
     stub: SandboxRecord, call: SupervisorCall[P, T], *args: P.args, **options: P.kwargs
 ) -> tuple[T, Stream]:
     """The caller closes the stream."""
-    sent = await asyncio.to_thread(_send, stub, call.request(*args, **options))
+    sent = await asyncio.to_thread(_send, stub, call.request(*args, **options), call.starts != "nothing")
     reader, writer = await asyncio.open_connection(sock=sent)
     try:
         while (packet := wire.report(*await _receive(stub, reader)))[0] == packets.NOTICE:
@@ -110,6 +115,74 @@ async def _ask(
 class Ports(PortService):
     async def dial(self, port: int) -> Stream:
         return (await _ask(self.context.sandbox, dial_port, port))[1]
+
+
+def _describe(stub: SandboxRecord) -> served.Description:
+    """It blocks."""
+    return _server(stub).call(served.describe, stubs.remote_id(stub))
+
+
+class RemotePages:
+    """Serves the stub's pages, if it has any."""
+
+    def __init__(self, context: Context, on_wake: Callable[[], None]) -> None:
+        self._context, self._on_wake = context, on_wake
+        self._server: PageServer | None = None
+        self._is_suspended = self._is_touched = False
+
+    async def listen(self) -> None:
+        stub = self._context.sandbox
+        try:
+            if not self._server and (site := pages.Pages.of(stub).site):
+                await (server := PageServer(stub, self)).listen(site.name)
+                self._server = server
+        except (SbxError, OSError) as error:
+            self._context.notice(f"warning: its pages cannot be opened: {error}")
+
+    async def announce(self) -> None:
+        if self._server:
+            (await _ask(self._context.sandbox, pages.announce_site, self._server.site))[1].close()
+
+    def watch(self) -> None:
+        if self._server:
+            self._context.spawn(self._server.watch())
+
+    def note_down(self, is_suspended: bool) -> bool:
+        """Returns whether a page would wake it."""
+        self._is_suspended = is_suspended
+        if self._server and not is_suspended:
+            self._server.store_servers([])
+        return is_suspended and self._server is not None
+
+    async def dial(self, port: int, wake: bool) -> Stream:
+        stub = self._context.sandbox
+        with contextlib.suppress(NotRunningError):
+            return (await _ask(stub, pages.dial_page.using(starts="nothing"), port, False))[1]
+        # Asked first, since a call that may start a supervisor also starts a stopped sandbox's pod.
+        if wake:
+            self._is_suspended = (await asyncio.to_thread(_describe, stub)).suspended
+        if not (wake and self._is_suspended):
+            raise pages.is_down(stub, self._is_suspended)
+        try:
+            return (await _ask(stub, pages.dial_page, port, True))[1]
+        finally:
+            self._on_wake()
+
+    async def servers(self, known: list[int] | None) -> list[int]:
+        found, stream = await _ask(self._context.sandbox, pages.await_servers, known)
+        stream.close()
+        return found
+
+    def touch(self) -> None:
+        if not self._is_touched:
+            self._is_touched = True
+            in_background(self._note_visit())
+
+    async def _note_visit(self) -> None:
+        with contextlib.suppress(SbxError, OSError):
+            (await _ask(self._context.sandbox, pages.note_visit))[1].close()
+        await asyncio.sleep(1)
+        self._is_touched = False
 
 
 class Gateway(McpService):
@@ -158,10 +231,12 @@ class Link(ControlServer):
         # `_outdated`: a change has not reached the other machine yet.
         self._running = self._outdated = False
         self._try_now = asyncio.Event()
+        self._pages = RemotePages(self._context, self._try_now.set)
         self._updating = asyncio.Lock()
         self._renew_at = math.inf
 
     async def serve(self, listener: socket.socket) -> None:
+        await self._pages.listen()
         tasks = list(map(asyncio.create_task, (self._stay_connected(), self._send_records(), self._renew())))
         serving = asyncio.create_task(super().serve(listener))
         while self._is_needed() and not any(each.done() for each in (serving, *tasks)):
@@ -209,6 +284,7 @@ class Link(ControlServer):
             context.settings = load_settings()
             await self._gateway.reload()
             await self._ports.reload()
+            await self._pages.listen()
             server = await asyncio.to_thread(_server, self.sandbox)
             await asyncio.to_thread(send_rules, server)
             servers = McpGrants.load(McpGrants.file(stub)) if McpGrants.file(stub).exists() else None
@@ -219,20 +295,23 @@ class Link(ControlServer):
             self._outdated = False
             if runs and stubs.has_grants(stub):
                 await self._ports.opened()
+                await self._pages.announce()
             await asyncio.to_thread(stubs.send_records, server, stub)
         self._try_now.set()
-
-    def _runs_there(self) -> bool:
-        return _server(self.sandbox).call(served.describe, stubs.remote_id(self.sandbox)).running
 
     async def _stay_connected(self) -> None:
         pause, reached = 1.0, time.monotonic()
         while True:
             try:
                 has_work = self._outdated or stubs.has_grants(self._context.sandbox)
-                if has_work and await asyncio.to_thread(self._runs_there):
+                found = await asyncio.to_thread(_describe, self.sandbox) if has_work else None
+                if found and not found.running and self._pages.note_down(found.suspended):
+                    pause, reached = _SUSPENDED_PAUSE, time.monotonic()
+                    self._stay(_LINGER)
+                if found and found.running:
                     await self._update()
                     pause, self._running = 1, True
+                    self._pages.watch()
                     try:
                         await self._accept_mcp()
                     finally:

@@ -57,6 +57,7 @@ class Description(msgspec.Struct, kw_only=True):
     path: str
     key: str | None
     running: bool
+    suspended: bool = False
     lent: list[str]
 
 
@@ -141,6 +142,7 @@ def describe(name: str | None) -> Description:
         key=Path(sandbox.project).parent.name if source else None,
         project_file=Applied.of(sandbox).text if follows_a_file(sandbox) else None,
         running=state_of(sandbox) in ("running", "paused"),
+        suspended=state_of(sandbox) == "suspended",
         lent=grants.lent(sandbox),
     )
 

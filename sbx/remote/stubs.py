@@ -17,6 +17,7 @@ from sbx.base import files, paths
 from sbx.base.errors import NotFoundError, SbxError
 from sbx.base.values import checked_name
 from sbx.mcp.grants import load_grants
+from sbx.ports.pages import Pages
 from sbx.ports.record import published
 from sbx.project.applied import Applied, follows_a_file
 from sbx.remote import served
@@ -99,7 +100,7 @@ def find(server: Server, name: str | None) -> SandboxRecord:
 
 
 def has_grants(stub: SandboxRecord) -> bool:
-    return bool(grants.granted(stub) or load_grants(stub) or published(stub))
+    return bool(grants.granted(stub) or load_grants(stub) or published(stub) or Pages.of(stub).site)
 
 
 def connect(stub: SandboxRecord) -> None:

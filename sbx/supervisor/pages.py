@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from sbx.base.errors import NotRunningError, SbxError, explain
+from sbx.base.errors import SbxError, explain
 from sbx.channel.mux import Stream, relay
 from sbx.ports import pages
 from sbx.ports.pages import Pages, Site
@@ -38,7 +38,7 @@ class PageService(Service):
     async def listen(self, only_again: bool = False) -> None:
         """`only_again`: not for the first time, which waits until the sandbox has been made."""
         sandbox = self.context.sandbox
-        if self._server or not (name := pages.wanted_name(sandbox)):
+        if self._server or not (name := pages.wanted_name(sandbox.task)):
             return
         try:
             self._site = before = Pages.of(sandbox).site
@@ -93,10 +93,8 @@ class PageService(Service):
             await lifecycle.wait_for_transition()
         if wake and not lifecycle.running:
             await asyncio.shield(self._wake())  # the browser may leave, but a resume must not be cut short
-        if not lifecycle.running and state_of(self.context.sandbox) == "suspended":
-            raise NotRunningError(f'"{name}" is suspended', "reload the page to wake it")
         if not lifecycle.running:
-            raise NotRunningError(f'"{name}" is stopped', f"`sbx start {name}` starts it")
+            raise pages.is_down(self.context.sandbox, state_of(self.context.sandbox) == "suspended")
         if self._monitor.paused:
             raise self._monitor.paused
         try:
