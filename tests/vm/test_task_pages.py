@@ -87,7 +87,7 @@ def test_servers_are_found_and_served_and_a_page_wakes_its_task(sbx):
 def test_vite_reloads_in_a_browser_and_a_forgotten_tab_lets_the_task_sleep(sbx):
     url = new_task(sbx).replace("PORT", "5173")
     # On the host, since npm takes many minutes under emulation.
-    subprocess.run(["npm", "install", "--prefix", sbx.top / "vite", "vite@8"], env=sbx.env, check=True)
+    subprocess.run(["npm", "install", "--prefer-offline", "--prefix", sbx.top / "vite", "vite@8"], check=True)
     packed = subprocess.check_output(["tar", "-cC", sbx.top / "vite", "."])
     sbx("exec", "-n", NAME, "--", "sh", "-c", "tar -xC ~/www", input=packed, text=False)
     sbx.sh(
