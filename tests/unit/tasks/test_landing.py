@@ -120,6 +120,7 @@ def test_a_conflict_or_a_failed_check_changes_nothing(shop):
         ("echo x >x; save x; GIT_SEQUENCE_EDITOR='sed -i s/^pick/edit/' git rebase -qi HEAD^", "rebase"),
     ],
 )
+@pytest.mark.slow
 def test_the_users_work_in_the_way_is_found_before_the_check(shop, own, why):
     shop.task("sed -i 1s/.*/task/ list; echo x >new; echo x >a.log; git add -f a.log; save one")
     shop.user(own)
@@ -134,6 +135,7 @@ def test_an_edit_made_during_the_check_is_kept(shop):
     assert shop.user("git status -s; cat new") == "?? new\nmine"
 
 
+@pytest.mark.slow
 def test_a_target_that_moves_is_checked_again_a_few_times(shop):
     shop.task("echo x >new; save one")
     commits = [f"echo {at} >theirs; save user{at}" for at in range(4)]
@@ -157,6 +159,7 @@ def test_files_are_put_back_if_the_branch_cannot_move(shop):
         ("git init -q inner; git -C inner commit -q --allow-empty -m x", "no commit can hold"),
     ],
 )
+@pytest.mark.slow
 def test_unfinished_work_is_refused(shop, script, why):
     shop.task(script)
     shop.refuses(why)
@@ -175,6 +178,7 @@ def test_unfinished_work_is_refused(shop, script, why):
         ("git clean -qf; git reset -q --hard HEAD^; echo 3 >d; save anew", ["anew"], "1 1 1 3"),
     ],
 )
+@pytest.mark.slow
 def test_landing_again_lands_only_what_is_new(shop, more, subjects, files):
     shop.task("echo 1 >c; sed -i 1s/.*/task/ list; save one; echo 1 >a; echo 1 >b")
     shop.user("echo x >theirs; save user")
@@ -226,6 +230,7 @@ def test_a_conflict_that_the_agent_resolved_in_a_merge_stays_resolved(shop):
     assert shop.user("git status -s; grep -v '[0-9]' list; cat [a-d]").split() == ["both", "later", *"abcd"]
 
 
+@pytest.mark.slow
 def test_a_root_commit_lands(shop):
     shop.task("""git checkout -q --orphan lib; git rm -qrf .; echo x >lib; save root
         git checkout -q sbx/login
@@ -234,6 +239,7 @@ def test_a_root_commit_lands(shop):
     assert shop.log() == ["root"] and shop.user("ls").split() == ["gone", "lib", "list"]
 
 
+@pytest.mark.slow
 def test_a_commit_that_the_user_amended_does_not_come_back(shop):
     shop.user("echo secret >key; echo x >x; save user")
     shop.task("echo x >new; save one")
@@ -242,6 +248,7 @@ def test_a_commit_that_the_user_amended_does_not_come_back(shop):
     assert shop.log() == ["amended", "one"]
 
 
+@pytest.mark.slow
 def test_another_branch_and_the_worktree_that_has_it(shop):
     shop.user("git branch idle; git worktree add -q ../other -b other; echo x >theirs; save user")
     shop.task("echo x >new; save one")
@@ -253,6 +260,7 @@ def test_another_branch_and_the_worktree_that_has_it(shop):
         shop.refuses("branch", onto=bad)
 
 
+@pytest.mark.slow
 def test_a_sparse_checkout_stays_sparse(shop):
     shop.task("echo x >>list; echo x >>gone")
     shop.user("git sparse-checkout set --no-cone /list")
@@ -261,6 +269,7 @@ def test_a_sparse_checkout_stays_sparse(shop):
 
 
 @pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="needs ssh-keygen")
+@pytest.mark.slow
 def test_the_commit_is_signed_before_its_check(shop):
     shop.task("echo x >new; save one")
     shop.user("git config commit.gpgsign true; git config gpg.format ssh; git config user.signingkey ~/key")
@@ -293,6 +302,7 @@ esac
 """
 
 
+@pytest.mark.slow
 def test_a_pull_request(shop, folders, monkeypatch):
     (gh := folders.home / "gh").write_text(GH)
     gh.chmod(0o755)
@@ -356,6 +366,7 @@ def test_a_kill_as_the_files_are_written(shop):
         lambda shop: api.undo.undo(None),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_landing_that_cannot_go_on_is_taken_back(shop, meanwhile):
     shop.task("echo x >a; echo x >b; save one")
     assert killed_at(shop, lambda event, args: event == "os.link" and args[1] == "b")
@@ -366,6 +377,7 @@ def test_a_killed_landing_that_cannot_go_on_is_taken_back(shop, meanwhile):
 
 
 @pytest.mark.parametrize("last", [("os.remove", ".sbx-00000000.tmp"), ("os.rename", "index.lock")])
+@pytest.mark.slow
 def test_a_kill_leaves_no_temporary_file_or_lock_for_good(shop, last):
     shop.user("mkdir a; echo old >a/file; save user")
     shop.task("echo new >a/file")
