@@ -19,6 +19,8 @@ State = Literal["working", "waiting", "done", "failed"]
 _SETTLED, _PATIENCE = 3, 15
 # For this long after a final answer, a changing screen or a busy core is work, and not a clock or a server.
 _WINDING_DOWN = 20
+# The same for a busy core after a tool was asked for. On a slow machine an agent freezes while it starts one.
+_PREPARING = 90
 # It has failed once its model has refused this many calls in a row, over this many seconds.
 _REFUSALS, _REFUSED_FOR = 3, 60
 _LONGEST_STEP = 5
@@ -194,7 +196,8 @@ def _shows_work(run: Run, look: Looked, is_echoing: bool) -> bool:
     if look.is_blank or not run.converses:  # it has not asked the user for anything
         return True
     if run.tools:
-        return look.has_moved and not is_echoing
+        is_preparing = look.cpu > _BUSY_CPU and (run.since_answer or 0) < _PREPARING
+        return is_preparing or (look.has_moved and not is_echoing)
     if run.is_answered and (run.since_answer or 0) > _WINDING_DOWN:
         return False
     return run.new_screens > 0 or look.cpu > _BUSY_CPU

@@ -36,6 +36,7 @@ def test_it_waits_soon_after_a_final_answer():
         pytest.param([Asked(False), *looks(900)], id="the model thinks"),
         pytest.param([*TOOL, *looks(900, has_moved=True)], id="a spinner"),
         pytest.param([*TOOL, *looks(900, latest_job=101)], id="a silent build"),
+        pytest.param([*TOOL, *looks(60, cpu=1)], id="it is slow to start a tool"),
         pytest.param([*TOOL, *looks(900, uses_host=True)], id="a tool on the host"),
         pytest.param([*TOOL, *FINAL, *looks(900, **MOVING)], id="a title is answered during a tool"),
         pytest.param([Asked(False), Answered("unknown"), *looks(900, **MOVING)], id="an unreadable answer"),
@@ -63,7 +64,7 @@ def test_it_is_working(events):
         pytest.param([*TOOL, *[Typed(), *looks(1, **MOVING)] * 15], id="the user goes through a menu"),
         pytest.param([*WAITING, Asked(True), *looks(5), Answered("final")], id="a summary in the background"),
         pytest.param([*WAITING, Asked(False), Answered("refused", 429)], id="that one is refused"),
-        pytest.param([*TOOL, *looks(15, latest_job=50, cpu=1)], id="a question beside a busy server"),
+        pytest.param([*TOOL, *looks(110, latest_job=50, cpu=1)], id="a question beside a busy server"),
         pytest.param(
             [*TOOL, Asked(True), Answered("final"), *looks(3, latest_job=101)], id="a server is left"
         ),
