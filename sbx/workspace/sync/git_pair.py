@@ -14,11 +14,12 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Container, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
 from sbx.base.errors import SbxError
+from sbx.base.files import scratch_folder
 from sbx.tree import ignoring, nofollow
 from sbx.tree.git_values import (
     BRANCHES,
@@ -244,11 +245,15 @@ class Objects:
         if not (wanted := set(wanted).difference(has)):
             return
         known, is_partial = values.existing(has), git.is_partial(repository.common)
-        with (
-            tempfile.TemporaryDirectory(prefix="scratch-", dir=self._spool) as folder,
-            open(f"{folder}/new.pack", "w+b") as pack,
-        ):
-            values.pack(wanted, known, values.existing(guest.shallow), pack)
+        with contextlib.ExitStack() as held:
+            folder = held.enter_context(scratch_folder(self._spool.resolve()))
+            pack: IO[bytes]
+            if known or guest.shallow or is_partial:
+                name, pack = "", held.enter_context(open(f"{folder}/new.pack", "w+b"))
+                values.pack(wanted, known, values.existing(guest.shallow), pack)
+            else:
+                name = self._pack_history(repository, wanted, f"{folder}/new")
+                pack = held.enter_context(open(f"{folder}/new-{name}.pack", "rb"))
             if shallow:
                 self._guest.git("add_shallow", path=path, commits=shallow)
             if os.path.isdir(f"{repository.common}/lfs/objects"):
@@ -256,12 +261,18 @@ class Objects:
             if int.from_bytes(os.pread(pack.fileno(), 4, 8), "big") < _LARGE:
                 self._guest.git("unpack", sent=pack, path=path, promised=is_partial)
                 return
-            stem = f"objects/pack/pack-{values.git('index-pack', pack.name).strip()}"
+            stem = f"objects/pack/pack-{name or values.git('index-pack', pack.name).strip()}"
             self._guest.git("write_file", sent=pack, path=path, name=f"{stem}.pack")
             if is_partial:
                 self._guest.git("write_file", path=path, name=f"{stem}.promisor")
-            with open(f"{folder}/new.idx", "rb") as index:  # git uses a pack once this exists
+            with Path(pack.name).with_suffix(".idx").open("rb") as index:  # git uses a pack once this exists
                 self._guest.git("write_file", sent=index, path=path, name=f"{stem}.idx")
+
+    def _pack_history(self, repository: ProjectRepository, wanted: Collection[str], base: str) -> str:
+        """Writes the index with the pack, and returns their name. To index it later takes far longer."""
+        with git.scratch(repository.git, self._spool) as scratch:
+            how = ("-q", "--revs", "--delta-base-offset")
+            return scratch("pack-objects", *how, base, input=lines(wanted)).decode().strip()
 
     def _send_large(self, repository: ProjectRepository, revisions: bytes, with_history: bool) -> None:
         how = [] if with_history else ["--no-walk"]

@@ -60,6 +60,13 @@ def test_nothing_of_the_earlier_folder_stays_or_crosses(pair):
     assert not pair.waiting and not pair.conflicts
 
 
+def test_a_long_history_arrives_whole(pair):
+    pair.on_host("mkdir many; for n in {1..1000}; do echo $n >many/$n; done; git add .; git commit -qm Many")
+    pair.on_host("git rm -qr many; git commit -qm Few")
+    move_to_worktree(pair)
+    assert pair.in_guest("git fsck --no-dangling; git show HEAD~:many/7; git status --porcelain") == "7"
+
+
 def test_the_guests_own_work_outlasts_later_connections(pair):
     move_to_worktree(pair)
     pair.close()
