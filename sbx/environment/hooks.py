@@ -14,7 +14,7 @@ from typing import Any, Literal
 import msgspec
 
 from sbx.base import events, files, paths, process
-from sbx.base.errors import AlreadyExistsError, SbxError
+from sbx.base.errors import AlreadyExistsError, SbxError, UsageError
 from sbx.base.text import one_line
 from sbx.workspace.record import writable_folders
 
@@ -135,6 +135,8 @@ def list_all() -> list[HookInfo]:
 
 
 def add_example(event: str) -> Path:
+    if event not in EVENTS:
+        raise UsageError(f"there is no event {event!r}", f"there are: {', '.join(EVENTS)}")
     path = hook_path(event)
     if os.path.lexists(path):
         raise AlreadyExistsError(f"{path} already exists", "edit it, or move it away")

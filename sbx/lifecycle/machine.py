@@ -19,16 +19,13 @@ from sbx.vm import disks, host
 _MAX_CPUS = 128
 _MIN_MEMORY = 512 << 20
 _MIN_DISK, _MAX_DISK = 4 << 30, 8 << 40
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
 
 def set_defaults(sandbox: SandboxRecord) -> None:
     """Half the host, up to 4 CPUs and 4G."""
     sandbox.cpus = min(4, max(1, len(os.sched_getaffinity(0)) // 2))
-    sandbox.memory = min(4 << 30, max(1, _host_memory() >> 31) << 30)
+    sandbox.memory = min(4 << 30, max(1, HOST_MEMORY >> 31) << 30)
 
 
 def set_limits(sandbox: SandboxRecord, options: Options) -> None:
@@ -38,7 +35,7 @@ def set_limits(sandbox: SandboxRecord, options: Options) -> None:
             raise UsageError(f"a sandbox cannot have {options.cpus} CPUs", f"give it from 1 to {_MAX_CPUS}")
         sandbox.cpus = options.cpus
     if options.memory is not None:
-        sandbox.memory = _within("memory", options.memory, _MIN_MEMORY, _host_memory())
+        sandbox.memory = _within("memory", options.memory, _MIN_MEMORY, HOST_MEMORY)
     if options.disk is not None:
         sandbox.disk = _within("disk", options.disk, _MIN_DISK, _MAX_DISK)
     if options.max_lifetime is not None:

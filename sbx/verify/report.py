@@ -25,7 +25,7 @@ from sbx.base.values import show_size
 from sbx.config.options import Options
 from sbx.config.settings import guest_arch, load_settings, settings_path
 from sbx.images import store as images
-from sbx.lifecycle import reconcile
+from sbx.lifecycle import machine, reconcile
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.sessions import run_in_guest
@@ -200,7 +200,7 @@ _FACTS: dict[str, Callable[[], object]] = {
     "qemu": lambda: _first_line(native().qemu, "--version"),
     "bubblewrap": lambda: _first_line("bwrap", "--version"),
     "cpu": lambda: f"{host.describe_cpu()}, {len(os.sched_getaffinity(0))} usable",
-    "memory": lambda: show_size(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")),
+    "memory": lambda: show_size(machine.HOST_MEMORY),
     "accelerator": lambda: host.choose_accel(load_settings().accel, guest_arch()),
     "guest": lambda: f"{guest_arch().name}, image {images.default_image().digest}",
 }
