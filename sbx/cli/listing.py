@@ -29,10 +29,6 @@ _LABELS = {
 _GRANT_LABELS = {"ask_tools": "tools that need approval", "pins": "accepted tools"}
 
 
-def _of(used: int, size: int) -> str:
-    return f"{show_size(used) if used else '-'} / {show_size(size)}"
-
-
 @app.command(epilog="Example: sbx ls --json")
 def ls(
     name: Only = None,
@@ -60,7 +56,8 @@ def ls(
 
 
 def _row(each: "api.listing.SandboxInfo") -> tuple[object, ...]:
-    memory, disk = _of(each.memory_used, each.memory), _of(each.disk_used, each.disk)
+    amounts = (each.memory_used, each.memory), (each.disk_used, each.disk)
+    memory, disk = (f"{show_size(used) if used else '-'} / {show_size(size)}" for used, size in amounts)
     return each.name, each.state, each.agent, each.workspace, memory, disk, each.project
 
 

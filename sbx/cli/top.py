@@ -11,7 +11,7 @@ import termios
 import time
 import tty
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -102,10 +102,6 @@ class Board:
         if keys := self._keys:
             self._chosen = keys[min(max(self._place() + step, 0), len(keys) - 1)]
             self.message = ""
-
-    def as_data(self) -> dict[str, Any]:
-        requests = list(map(policy.described_request, self.items))
-        return {"sandboxes": self.rows, "requests": requests, "trials": self.trials}
 
     def _attempt_cells(self) -> list[tuple[object, ...]]:
         return [(trial.id, *attempts.cells(trial, each)) for trial, each in self._attempts]
@@ -198,7 +194,8 @@ def top(
     board = Board(name)
     board.refresh()
     if as_json:
-        output.as_json(board.as_data())
+        requests = list(map(policy.described_request, board.items))
+        output.as_json({"sandboxes": board.rows, "requests": requests, "trials": board.trials})
     elif once or not (sys.stdin.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
         board.print()
     else:

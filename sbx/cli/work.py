@@ -283,6 +283,7 @@ def list_included(name: Name = None, as_json: Json = False) -> None:
 
 _UNDO_JSON_KEYS = (*_RUN_JSON_KEYS, "merged", "kept", "kept_as")
 _MOST_KEPT = 20
+_REF_FOLDER = re.compile(r"^\.git/(refs/(heads/)?)?")
 
 
 @app.command(epilog="Example: sbx undo src/app.py")
@@ -329,12 +330,12 @@ def _show(done: "api.undo.Changes") -> None:
             output.result(
                 f"{verb} {counted(len(names), 'file')} in {one_line(done.project)}: {some(names, 20)}"
             )
+        if names := [each.path for each in done.git if each.change in kinds]:
+            output.result(f"{verb} in git: {some([_REF_FOLDER.sub('', each) for each in names], 10)}")
     if done.moves:
         output.result(f"Moved back: {some([f'{each.new} to {each.old}' for each in done.moves], 10)}")
     if merged := [path for path in done.merged if path not in done.kept]:
         output.result(f"Merged with later edits: {some(merged, 20)}")
-    if done.git:
-        output.result(f"Restored in git: {some([each.path for each in done.git], 10)}")
     for path, why in list(done.kept.items())[:_MOST_KEPT]:
         how = "is taken back only in part" if path in done.merged else "stays as it is"
         output.warn(f"{one_line(path)} {how}: {one_line(why)}")

@@ -223,7 +223,9 @@ def line_of(text: str, keys: Sequence[str | int]) -> int:
     is_list_item = depth and isinstance(keys[depth - 1], int) and isinstance(value, str | int)
     start = ends[at - 1] + 1 if at else 0
     first, lines = 1 + text.count("\n", 0, start), text[start : ends[at]].split("\n")
-    mentions = (number for number, line in enumerate(lines, first) if _mentions(line, value))
+    spellings = (f'"{value}"', f"'{value}'") if isinstance(value, str) else (str(value).lower(),)
+    code = ((number, line) for number, line in enumerate(lines, first) if not line.lstrip().startswith("#"))
+    mentions = (number for number, line in code if any(each in line for each in spellings))
     return next(mentions, first) if is_list_item else first
 
 
@@ -231,11 +233,6 @@ def _contains(value: Any, key: str | int) -> bool:
     if isinstance(key, int):
         return isinstance(value, list) and key < len(value)
     return isinstance(value, dict) and key in value
-
-
-def _mentions(line: str, value: str | int) -> bool:
-    spellings = (f'"{value}"', f"'{value}'") if isinstance(value, str) else (str(value).lower(),)
-    return not line.lstrip().startswith("#") and any(each in line for each in spellings)
 
 
 def syntax_error(text: str, error: Exception, source: Path | str) -> SbxError:

@@ -215,7 +215,10 @@ class HookStep(Step):
 
     def started(self, change: Change) -> None:
         lock = change.sandbox.folder / _LOCK
-        if _is_due(change.sandbox) or files.is_locked(lock):
+        hooks, stored = GuestHooks.of(change.sandbox), Container.of(change.sandbox)
+        missing = set(hooks.packages) - set(hooks.installed) or set(hooks.setup) - set(hooks.done)
+        is_due = missing or (hooks.start and not hooks.ready) or (stored.source and not stored.built)
+        if is_due or files.is_locked(lock):
             with files.locked(lock, lambda: events.notice("Waiting for set-up")):
                 _set_up(change)
 
@@ -226,12 +229,6 @@ class HookStep(Step):
     def describe(self, sandbox: SandboxRecord) -> dict[str, Any]:
         hooks = GuestHooks.of(sandbox)
         return {"packages": hooks.packages, "setup": hooks.setup, "start": hooks.start}
-
-
-def _is_due(sandbox: SandboxRecord) -> bool:
-    hooks, stored = GuestHooks.of(sandbox), Container.of(sandbox)
-    missing = set(hooks.packages) - set(hooks.installed) or set(hooks.setup) - set(hooks.done)
-    return bool(missing or (hooks.start and not hooks.ready) or (stored.source and not stored.built))
 
 
 def _report_blocked(sandbox: SandboxRecord, since: float) -> bool:

@@ -84,10 +84,8 @@ def resize(name: str | None, options: Options, *, confirmed: bool = False) -> No
 
 def _is_replaced(sandbox: SandboxRecord) -> bool:
     """Whether something other than a synced or mounted project is at its path."""
-    if sandbox.workspace == "mount":
-        return discovery.is_mounted_replaced(sandbox)
-    known, found = SyncState.of(sandbox).identity, discovery.identity_at(sandbox.project)
-    return sandbox.workspace == "sync" and not discovery.is_same(sandbox, known, found)
+    known = Workspace.of(sandbox).identity if sandbox.workspace == "mount" else SyncState.of(sandbox).identity
+    return sandbox.is_live and not discovery.is_same(sandbox, known, discovery.identity_at(sandbox.project))
 
 
 def _follow_with_sync(sandbox: SandboxRecord, project: str) -> None:

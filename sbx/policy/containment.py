@@ -184,11 +184,6 @@ def _sample_operations(rules: Iterable[Rule]) -> list[Operation]:
     return found
 
 
-def _sample_content_types(rules: Iterable[Rule]) -> list[str]:
-    regexes = frozenset(_wildcard(glob) for rule in rules for glob in rule.content_types)
-    return ["", *(_texts(".+", regexes | {".+/.+"}) if regexes else ())]
-
-
 def _spare_label(rules: Iterable[Rule]) -> str:
     labels = {label for rule in rules for label in rule.host.split(".")}
     return next(each for each in ("any" + "x" * n for n in itertools.count()) if each not in labels)
@@ -349,9 +344,11 @@ class _Comparison:
         pushes = [rule for rule in self._rules_of(api_less) if rule.git_push]
         paths, refs = _sample_paths([*rules, *pushes]), _sample_refs(rules)
         operations = _sample_operations(rules)
+        regexes = frozenset(_wildcard(glob) for rule in rules for glob in rule.content_types)
+        content_types = ["", *(_texts(".+", regexes | {".+/.+"}) if regexes else ())]
         extras = [("", False), ("?service=git-receive-pack", False), ("", True)]
         for (query, upgrade), size, content_type, method, path in itertools.product(
-            extras, [0, 1, *limits], _sample_content_types(rules), dict.fromkeys([*methods, *odd]), paths
+            extras, [0, 1, *limits], content_types, dict.fromkeys([*methods, *odd]), paths
         ):
             body = {"content_type": content_type, "size": size}
             request = replace(connection, method=method, target=path + query, upgrade=upgrade, **body)

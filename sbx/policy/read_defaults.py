@@ -16,11 +16,6 @@ from pathlib import Path
 from typing import Any
 
 
-def _unpacked(data: bytes) -> bytes:
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        return b"\n".join(map(archive.read, archive.namelist()))
-
-
 def _first_match(package: Path, wanted: re.Pattern[str]) -> bytes:
     if package.suffix == ".whl":
         with zipfile.ZipFile(package) as wheel:
@@ -30,7 +25,10 @@ def _first_match(package: Path, wanted: re.Pattern[str]) -> bytes:
         with tarfile.open(fileobj=stream.stdout, mode="r|", bufsize=1 << 18) as archive:
             for member in archive:
                 if member.isfile() and wanted.search(member.name) and (file := archive.extractfile(member)):
-                    return _unpacked(file.read()) if member.name.endswith(".jar") else file.read()
+                    if not member.name.endswith(".jar"):
+                        return file.read()
+                    with zipfile.ZipFile(io.BytesIO(file.read())) as jar:
+                        return b"\n".join(map(jar.read, jar.namelist()))
         return b""
 
 

@@ -74,9 +74,10 @@ def list_all() -> list[SecretInfo]:
 
 def _info(secret: Secret, holders: list[str]) -> SecretInfo:
     binding = secret.binding
+    source = "command" if secret.command else "aws" if secret.aws_profile else "environment"
     return SecretInfo(
         name=secret.name,
-        source=secret.backend or _source(secret),
+        source=secret.backend or ("client" if isinstance(secret, store.LentSecret) else source),
         command=secret.command,
         hosts=binding.hosts,
         variables=binding.variables,
@@ -87,12 +88,6 @@ def _info(secret: Secret, holders: list[str]) -> SecretInfo:
         url=binding.url,
         aws_profile=secret.aws_profile,
     )
-
-
-def _source(secret: Secret) -> str:
-    if isinstance(secret, store.LentSecret):
-        return "client"
-    return "command" if secret.command else "aws" if secret.aws_profile else "environment"
 
 
 def chosen_backend() -> store.Kind:

@@ -130,12 +130,6 @@ def judged_commit(trial: Trial, source: HostRepository, commit: str) -> str:
     return trees.commit(source.scratch, tree, commit, "Protected files as they were")
 
 
-def _line_counts(source: HostRepository, old: str, new: str) -> list[tuple[int, int]]:
-    listed = git.split(source.scratch.limited("diff-tree", "-r", "-z", "--no-renames", "--numstat", old, new))
-    counts = (line.split("\t")[:2] for line in listed)
-    return [(int(added), int(removed)) if added.isdigit() else (0, 0) for added, removed in counts]
-
-
 def export(trial: Trial, sandbox: SandboxRecord) -> Result:
     assert trial.repository and trial.snapshot
     scripts = access.scripts_of(sandbox, timeout=_EXPORT_TIMEOUT)
@@ -150,7 +144,9 @@ def export(trial: Trial, sandbox: SandboxRecord) -> Result:
         known = [original(trial)]
         source.pack(f"{trees.kept_dir(trial)}/{trial.repository.key}/pack/pack", [commit], known)
         pull.fetch_large_files(source, [commit], scripts)
-        counts = _line_counts(source, original(trial), commit)
+        listed = source.scratch.limited("diff-tree", "-r", "-z", "--no-renames", "--numstat", *known, commit)
+        fields = (line.split("\t")[:2] for line in git.split(listed))
+        counts = [(int(added), int(removed)) if added.isdigit() else (0, 0) for added, removed in fields]
         protected = list(protected_changes(trial, source, commit))[:_MAX_LISTED]
     policy, (last,) = rules.load(sandbox), reader.records(sandbox.id, last=1)
     return Result(

@@ -71,10 +71,6 @@ def is_same(sandbox: SandboxRecord, known: list[str], found: list[str]) -> bool:
     return bool(found[0])
 
 
-def is_mounted_replaced(sandbox: SandboxRecord) -> bool:
-    return not is_same(sandbox, Workspace.of(sandbox).identity, identity_at(sandbox.project))
-
-
 def check_mounted(sandbox: SandboxRecord) -> None:
     """An older record has no identity, and gets it here."""
     if sandbox.workspace != "mount" or not os.path.isdir(sandbox.project):

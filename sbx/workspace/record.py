@@ -26,6 +26,8 @@ class Repository(msgspec.Struct):
     applied: str | None = None
     # How many rollbacks the sandbox had had by then.
     rollbacks: int = 0
+    # What `applied` was before and after each pull or undo, by the time of its turn. Numbers can start over.
+    turns: dict[float, tuple[str | None, str]] = {}
     # Where pulls left the host's branches.
     pulled: dict[str, str] = {}
     # Where a pull was about to move one. After an interruption the branch would else pass for the user's.

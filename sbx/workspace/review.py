@@ -80,8 +80,10 @@ class Flag(NamedTuple):
     why: str
 
 
-def reason(path: str, link: str | None = None, new_executable: bool = False) -> str | None:
-    """`link` is where the path leads, if it is a symbolic link."""
+def reason(
+    path: str, link: str | None = None, new_executable: bool = False, gone: bool = False
+) -> str | None:
+    """`link` is where the path leads, if it is a symbolic link. What is `gone` runs no more."""
     if link is not None and (not nofollow.link_stays_inside(path, link) or ".git" in link.lower().split("/")):
         return _LEAVES
     if os.path.basename(path) == "HEAD":
@@ -89,7 +91,8 @@ def reason(path: str, link: str | None = None, new_executable: bool = False) -> 
     # A link called .github stands for all that a folder of that name could hold.
     names = [path, f"{path}/workflows"] if link is not None else [path]
     named = (why for why, globs in _KINDS.items() if any(map(_pattern(globs).search, names)))
-    return next(named, _EXECUTABLE if new_executable else None)
+    why = next(named, _EXECUTABLE if new_executable else None)
+    return None if gone and why and why.startswith("runs ") else why
 
 
 def kind_of(old: object, new: object) -> Literal["added", "modified", "deleted"]:
@@ -126,7 +129,9 @@ def of_works(works: "Sequence[Work]") -> list[Flag]:
             if new and mode == git.SYMLINK:
                 with work.scratch.running("cat-file", "blob", new.blob) as content:
                     link = os.fsdecode(content.read(4096))
-            if why := reason(inside, link, mode == git.EXECUTABLE and not (old and old.mode == mode)):
+            if why := reason(
+                inside, link, mode == git.EXECUTABLE and not (old and old.mode == mode), not new
+            ):
                 flags.append(Flag(inside, why))
     return flags
 

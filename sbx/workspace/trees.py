@@ -103,6 +103,17 @@ def merge_file(
         return Version(mode, repository.line("hash-object", "-w", "--no-filters", paths[0]))
 
 
+def replayed(
+    repository: Git, made: Mapping[str, Change], base: str | None, onto: str | None
+) -> dict[str, Version | None]:
+    """The files of `onto` with changes that were `made` to `base`. Those that conflict are left out."""
+    moved, versions = changes(repository, base, onto), {}
+    for path, (old, new) in made.items():
+        with contextlib.suppress(ConflictError):
+            versions[path] = merge_file(repository, old, new, moved[path].new if path in moved else old)
+    return versions
+
+
 def overlay(repository: Git, tree: str | None, versions: Mapping[str, Version | None]) -> str:
     """`tree` is as for `changes`."""
     indexed = with_index(repository)

@@ -92,13 +92,14 @@ def capture(sandbox: SandboxRecord, source: HostRepository, touched: Collection[
     left_out = {}
     for path in wanted:
         actual = f"{real.work_tree}/{path}"
+        is_readable = (os.path.isfile(actual) or os.path.isdir(actual)) and os.access(actual, os.R_OK)
         if reason := _why_left_out(sandbox.project, secret_filter, source.inside(path), path in changed):
             left_out[path] = reason
         elif path.endswith("/"):
             left_out[path] = "it is a repository of its own"
         elif filtered.get(path) in foreign:
             left_out[path] = f"its changes need the filter {filtered[path]}, which sbx does not run"
-        elif not os.path.islink(actual) and not _is_readable(actual):
+        elif not os.path.islink(actual) and not is_readable:
             left_out[path] = "it cannot be read"
     wanted = [path for path in wanted if path not in left_out]
     trees.enter(indexed, dict.fromkeys(deleted))
@@ -118,10 +119,6 @@ def _why_left_out(project: str, secret_filter: SecretFilter, path: str, tracked:
     return None
 
 
-def _is_readable(path: str) -> bool:
-    return (os.path.isfile(path) or os.path.isdir(path)) and os.access(path, os.R_OK)
-
-
 def _copy_index(git_dir: str, indexed: Git) -> None:
     """The index has each file's size and times, so unchanged files need not be read."""
     for name in os.listdir(git_dir):
@@ -138,11 +135,6 @@ class Commit(NamedTuple):
     id: str
     author: str
     subject: str
-
-
-def _is_there(path: str) -> bool:
-    """`check-ignore` gives up at a path that leads through a link."""
-    return os.path.lexists(path) and os.path.realpath(os.path.dirname(path)) == os.path.dirname(path)
 
 
 class Work:
@@ -165,7 +157,9 @@ class Work:
     def ignored_in_the_way(self) -> list[str]:
         """The host's ignored files that it has too. Git overwrites those without a word."""
         top = os.path.realpath(self.source.real.work_tree or "")
-        paths = [path for path in self.changes if _is_there(f"{top}/{path}")]
+        folders = {x: os.path.dirname(f"{top}/{x}") for x in self.changes if os.path.lexists(f"{top}/{x}")}
+        # `check-ignore` gives up at a path that leads through a link.
+        paths = [path for path, folder in folders.items() if os.path.realpath(folder) == folder]
         ignored = self.source.real.ignored(paths, only_untracked=True) if paths else []
         return list(map(self.source.inside, ignored))
 
@@ -195,11 +189,7 @@ class Work:
         """The tree that the work is measured from. It has what was carried, unless that conflicts."""
         if not self.carried:
             return trees.tree_of(self.scratch, self.since)
-        moved, versions = trees.changes(self.scratch, self.source.record.start, self.since), {}
-        for path, (old, new) in self.carried.items():
-            with contextlib.suppress(trees.ConflictError):
-                now = moved[path].new if path in moved else old
-                versions[path] = trees.merge_file(self.scratch, old, new, now)
+        versions = trees.replayed(self.scratch, self.carried, self.source.record.start, self.since)
         return trees.overlay(self.scratch, self.since, versions)
 
     @functools.cached_property
@@ -246,9 +236,6 @@ class Work:
             return self.files
         versions = {path: each.new for path, each in self.changes.items()}
         return trees.overlay(self.scratch, self.baseline, versions)
-
-    def measure_from(self, commit: str) -> None:
-        self.since, self.baseline = commit, trees.tree_of(self.scratch, commit)
 
     def commits(self, tips: Sequence[str | None], known: Sequence[str | None]) -> list[Commit]:
         """The newest first."""

@@ -223,7 +223,9 @@ class Namespace:
                     reason, why = _state(pods[0]) if pods else ("", self._last_warning(workload))
                 except UnreachableError as error:
                     reason, why = "", error.message
-                if (is_hopeless := _is_hopeless(reason, why)) or time.monotonic() > deadline:
+                is_pulling = reason in ("ErrImagePull", "ImagePullBackOff")
+                is_hopeless = reason in _HOPELESS or (is_pulling and _NO_SUCH_IMAGE.search(why))
+                if is_hopeless or time.monotonic() > deadline:
                     late = "" if is_hopeless else f" within {show_duration(timeout)}"
                     raise UnreachableError(
                         f'the pod of "{name}" did not start{late}: {one_line(why, 600)}',
@@ -244,11 +246,6 @@ class Namespace:
 def _name_if_ready(pod: Object) -> str | None:
     is_ready = any(each["ready"] for each in pod["status"].get("containerStatuses") or ())
     return pod["metadata"]["name"] if is_ready and not pod["metadata"].get("deletionTimestamp") else None
-
-
-def _is_hopeless(reason: str, why: str) -> bool:
-    is_pulling = reason in ("ErrImagePull", "ImagePullBackOff")
-    return reason in _HOPELESS or (is_pulling and bool(_NO_SUCH_IMAGE.search(why)))
 
 
 def _state(pod: Object) -> tuple[str, str]:

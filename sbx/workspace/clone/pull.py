@@ -21,6 +21,7 @@ from sbx.tree.versions import is_file, mode_of
 from sbx.workspace import git, guest_scripts, objects, trees
 from sbx.workspace.copying import Incoming, install
 from sbx.workspace.guest_scripts import GuestScripts, TransferLimit, bad_reply
+from sbx.workspace.journal import Journal
 from sbx.workspace.record import Workspace, branch_of, writable_folders
 from sbx.workspace.trees import Change, ConflictError, HostRepository, Version
 from sbx.workspace.work import Work, enter_files, filters, foreign_filters, is_plain
@@ -231,6 +232,8 @@ def apply(
     Taking that back needs `may_undo`, which is True or lists the files.
     """
     git_dirs = [each.source.common_dir for each in works]
+    for work in works:
+        follow_undos(work.source, writer.journal, writer.turn.sandbox_id)
     planned = [_Edits(work, git_dirs) for work in works]
     undone = [path for each in planned for path in each.undone(rollbacks)]
     staged = []
@@ -258,8 +261,39 @@ def apply(
             files[edits.inside(path)] = Incoming(f"{folder}/{path}" if version else None, before, mode)
     install(writer, files)
     for edits in planned:
-        edits.remember(rollbacks)
+        edits.remember(rollbacks, writer.turn.time)
     return [each.inside(path) for each in planned for path in sorted(each.versions)], []
+
+
+def follow_undos(source: HostRepository, journal: Journal, sandbox_id: str) -> None:
+    """What an undo took out of the host's files no longer counts as applied."""
+    record, logs = source.record, {log.turn.number: log for log in journal.logs()}
+    pulls = [log for log in logs.values() if (log.turn.cause, log.turn.sandbox_id) == ("pull", sandbox_id)]
+    if record.applied and not record.turns:  # earlier releases stored only the last state
+        record.turns = {log.turn.time: (record.sent, record.applied) for log in pulls}
+    for number, log in reversed(logs.items()):
+        taken = [logs[each].turn.time for each in log.turn.undoes + log.turn.undoes_paths if each in logs]
+        if log.turn.time in record.turns or record.turns.keys().isdisjoint(taken):
+            continue
+        restored = {entry.path for entry in log.entries}
+        restored -= {entry.path for later in pulls if later.turn.number > number for entry in later.entries}
+        scratch, tree = source.scratch, record.applied
+        try:
+            for before, after in filter(None, map(record.turns.get, reversed(taken))):
+                back = trees.changes(scratch, after, before)
+                back = {path: change for path, change in back.items() if source.inside(path) in restored}
+                earlier = {path: change.new for path, change in back.items()}
+                tree = trees.overlay(scratch, tree, earlier | trees.replayed(scratch, back, after, tree))
+            _set_applied(source, trees.tree_of(scratch, tree), record.applied, log.turn.time)
+        except SbxError:  # the host's git may since have pruned what they build on
+            record.applied, record.turns = None, {}
+
+
+def _set_applied(source: HostRepository, tree: str, parent: str | None, turn_time: float) -> None:
+    record, applied = source.record, trees.commit(source.scratch, tree, parent, "Applied")
+    source.keep(applied)
+    record.turns[turn_time] = record.applied or record.sent, applied
+    record.applied = applied
 
 
 class _Edits:
@@ -325,16 +359,14 @@ class _Edits:
         earlier = trees.changes(self.work.scratch, self.work.baseline, self._applied)
         return [self.inside(path) for path in sorted(self.versions) if path in earlier]
 
-    def remember(self, rollbacks: int) -> None:
+    def remember(self, rollbacks: int, turn_time: float) -> None:
         work, tree = self.work, self.work.changed_tree()
         if not work.is_narrowed:
             work.source.record.rollbacks = rollbacks
         elif self._applied:
             chosen = {path: change.new for path, change in self._recent.items() if work.wanted(path)}
             tree = trees.overlay(work.scratch, self._applied, chosen)
-        applied = trees.commit(work.scratch, tree, work.head, "Applied")
-        work.source.keep(applied)
-        work.source.record.applied = applied
+        _set_applied(work.source, tree, work.head, turn_time)
 
 
 def _stat(path: str) -> os.stat_result | None:

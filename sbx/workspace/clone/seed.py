@@ -197,7 +197,7 @@ def inherit(parent: SandboxRecord, child: SandboxRecord) -> None:
     with Workspace.editing(parent) as record:
         if trees.kept_dir(parent).is_dir():
             shutil.copytree(trees.kept_dir(parent), trees.kept_dir(child), copy_function=share)
-        own = [replace(each, applied=None, pulled={}, pulling={}) for each in record.repositories]
+        own = [replace(each, applied=None, turns={}, pulled={}, pulling={}) for each in record.repositories]
         replace(record, repositories=own).store(child)
 
 

@@ -287,7 +287,7 @@ class Tools(NamedTuple):
     # For the guest's info/exclude, around the host's.
     ignore: str
     read_only: bool
-    # Takes the repository's folder, a ref, and the ref that has the guest's value.
+    # Takes a ref, the ref that has the guest's value, and the repository's folder.
     on_conflict: Callable[[str, str, str], None]
 
 
@@ -363,7 +363,7 @@ class GitPair:
             if copy in failed:
                 failed[name] = failed[copy]
             elif copy not in host.refs:
-                tools.on_conflict(self._repository.path, name, copy)
+                tools.on_conflict(name, copy, self._repository.path)
         for name, why in failed.items():
             is_news = guest.refs.get(name, "") not in ("", agreed.refs.get(name), host.refs.get(name))
             self.waiting[name] = Waiting(f"on the host, {why}", is_news and not self._in_the_way)

@@ -38,9 +38,9 @@ def patch(sandbox: SandboxRecord, wanted: str) -> str:
     with contextlib.closing(Reader(sandbox.project, str(sandbox.folder))) as folder:
         old = folder.read(change.path)
     titles = [f"{one_line(change.path)} ({_kind(each.version)})" for each in (old, new)]
-    before, after = (each.data().decode(errors="backslashreplace").split("\n") for each in (old, new))
-    lines = list(difflib.unified_diff(before, after, lineterm=""))[2:]
-    return "".join(f"{line}\n" for line in (f"--- {titles[0]}", f"+++ {titles[1]}", *lines))
+    before, after = (list(io.StringIO(each.data().decode(errors="backslashreplace"))) for each in (old, new))
+    lines = [f"--- {titles[0]}\n", f"+++ {titles[1]}\n", *list(difflib.unified_diff(before, after))[2:]]
+    return "".join(line if line[-1] == "\n" else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 
 def _kind(version: str) -> str:

@@ -70,7 +70,7 @@ _SETTINGS = ignoring.parse(
         .vscode .idea .zed .helix *.code-workspace *.sublime-project .exrc .nvim.lua .nvimrc .lvimrc .lazy.lua
         .dir-locals.el .envrc .envrc.* .direnv .autoenv* .mise.toml .mise.*.toml mise.toml mise.*.toml .mise
         .pre-commit-config.yaml .pre-commit-config.yml lefthook*.yml lefthook*.yaml lefthook*.toml .lefthook*
-        """.split()  # noqa: SIM905
+        .husky""".split()  # noqa: SIM905
     )
 )
 # These name places and patterns, not programs.

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -36,7 +37,11 @@ class Conflict(msgspec.Struct):
             return one_line(f"changed on both sides: {self.path}; the other version is {self.copy}")
         name, other = (each.split("/", 2)[-1] for each in (self.path, self.copy))
         where = f" in {self.repository}" if self.repository else ""
-        return one_line(f"{name}{where} could not take the sandbox's commits; they are on {other}")
+        said = f"{name}{where} could not take the sandbox's commits; they are on {other}"
+        # Git refuses to merge over those files, so it gets an empty folder to write in.
+        merge = f'git reset -q && git --work-tree="$(mktemp -d)" merge -- {shlex.quote(other)}'
+        how = f". If their changes are in your files already, merge with: {merge}"
+        return one_line(said + how if self.copy.startswith("refs/heads/") else said)
 
     def is_open(self, project: str) -> bool:
         """A ref's is taken off the list as the ref goes. Format 1 also listed git's own files."""

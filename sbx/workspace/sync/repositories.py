@@ -163,7 +163,9 @@ class Repositories:
         agreed = self._agreed(path, format)
         if agreed.host != repository.identity:
             agreed = Agreed(host=repository.identity)
-        if isinstance(guest, GuestRepository) and guest.format == format and not self._is_broken(guest.state):
+        broken = guest.state.broken if isinstance(guest, GuestRepository) else ()
+        is_broken = any(name.startswith(SHARED) for name in broken)
+        if isinstance(guest, GuestRepository) and guest.format == format and not is_broken:
             self._carry(repository, agreed, host, guest, flush)
         elif path in self.stored and self._gives_time(path, _REPAIR, flush):
             self.waiting[path] = {HEAD: Waiting("", guest is not None)}
@@ -188,10 +190,6 @@ class Repositories:
                 self.waiting[path] = {HEAD: Waiting(f"in the sandbox, {again}", True)}
         elif path in self.stored:
             self.waiting[path] = {HEAD: Waiting("the sandbox deleted its files; your repository stays")}
-
-    @staticmethod
-    def _is_broken(state: State) -> bool:
-        return any(name.startswith(SHARED) for name in state.broken)
 
     def _can_go(self, repository: ProjectRepository, agreed: Agreed, host: State) -> bool:
         """The guest made it, and the user has added nothing to it."""

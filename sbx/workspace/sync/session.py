@@ -307,7 +307,7 @@ class Session:
         host = Replica(folder, guest.base, self.watches, paths.places, paths.sees)
         host.on_listing = lambda path, names: mounts.require_case_sensitive(f"{folder.top}/{path}", names)
         objects, is_read_only = Objects(guest, self._writer, sandbox.folder), sandbox.git == "ro"
-        tools = Tools(guest, objects, paths, self._writer, in_guest, is_read_only, self._ref_conflict)
+        tools = Tools(guest, objects, paths, self._writer, in_guest, is_read_only, self._conflict)
         files = FileSync(host, guest, paths, self._writer, self._held)
         recent = self._recent = RecentAgreements(sandbox.folder, after_crash and keeps_base)
         return Engine(files, Repositories(host, tools, recent, after_crash), recent, after_crash)
@@ -333,13 +333,11 @@ class Session:
                 self._store()
 
     def _conflict(self, path: str, copy: str, repository: str | None = None) -> None:
+        if repository is not None:
+            self._engine.repositories.host_refs.pop(repository, None)
         conflict = Conflict(time.time(), path, copy, repository)
         self._conflicts = [*self._conflicts[1 - _MAX_LISTED :], conflict]
         self._on_conflict(conflict)
-
-    def _ref_conflict(self, repository: str, name: str, copy: str) -> None:
-        self._engine.repositories.host_refs.pop(repository, None)
-        self._conflict(name, copy, repository)
 
     def step(self) -> None:
         with self._lock:

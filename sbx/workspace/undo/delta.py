@@ -277,7 +277,8 @@ def describe(delta: Delta, contents: Contents, project: str) -> NetChanges:
     for path, (old, new) in _files(delta).items():
         found.files.append(ChangedFile(path, review.kind_of(old, new)))
         link = _target(contents, project, path, new) if versions.is_link(new) else None
-        if why := review.reason(path, link, _is_executable(new) and not _is_executable(old)):
+        ran, runs = (versions.is_file(each) and versions.mode_of(each) & stat.S_IXUSR for each in (old, new))
+        if why := review.reason(path, link, bool(runs and not ran), gone=not new):
             flags.append(Flag(path, why))
     for move in found.moves:
         # As with a link, the name stands for all that such a folder could hold.
@@ -295,10 +296,6 @@ def describe(delta: Delta, contents: Contents, project: str) -> NetChanges:
                     found.refs.append(ChangedRef(place, name, old, new))
     found.git = [in_git[path] for path in sorted(in_git)]
     return found
-
-
-def _is_executable(version: str) -> bool:
-    return versions.is_file(version) and bool(versions.mode_of(version) & stat.S_IXUSR)
 
 
 def _target(contents: Contents, project: str, path: str, version: str) -> str:

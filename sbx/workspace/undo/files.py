@@ -63,7 +63,8 @@ class FileUndo:
         self._restore(delta.files)
         later: list[Move] = []
         for move in reversed(delta.moves):
-            old, new = (_in_moved_parent(each, later) for each in (move.old, move.new))
+            ends = map(os.path.split, (move.old, move.new))
+            old, new = (os.path.join(follow(parent, later), name) for parent, name in ends)
             if move.is_own and self._move_back(follow(move.new, later), old, new):
                 later.append(Move(new, old))
                 self._waiting = {follow(path, later[-1:]): each for path, each in self._waiting.items()}
@@ -197,10 +198,6 @@ class FileUndo:
                 if versions.conflict_origin(other) == path and self._folder.version(other) == version:
                     return other
         return None
-
-
-def _in_moved_parent(path: str, moves: list[Move]) -> str:
-    return os.path.join(follow(os.path.dirname(path), moves), os.path.basename(path))
 
 
 def merge_texts(texts: list[bytes | None], spool: str) -> bytes | None:

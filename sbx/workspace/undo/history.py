@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from sbx.base import files
@@ -64,19 +64,16 @@ def damage(project: str, then: Checkpoint, end: Checkpoint) -> list[str]:
         is_spoilt = any(path in new or "/lfs/" in path for path in objects)
         if name not in end.repositories:
             found.add(os.path.join(place, ".git"))
-        elif is_spoilt or (objects and not _has_objects(project, place, saved)):
-            found.add(os.path.join(place, ".git/objects"))
+        elif objects:
+            repository = None if is_spoilt else open_repository(project, place)
+            if not (repository and repository.is_whole(_ids(saved))):
+                found.add(os.path.join(place, ".git/objects"))
     return sorted(path for path in found if found.isdisjoint(nofollow.parents(path)))
 
 
 def _ids(saved: SavedRepository) -> set[str]:
     staged = git_values.blobs_in((saved.staged or {}).values())
     return git_values.ids_in(map(os.fsdecode, saved.refs.values())) | staged | saved.stashes.keys()
-
-
-def _has_objects(project: str, place: str, saved: SavedRepository) -> bool:
-    repository = open_repository(project, place)
-    return bool(repository and repository.is_whole(_ids(saved)))
 
 
 class Repair:
@@ -157,11 +154,11 @@ _SWITCH = re.compile(r"@\{(\d+)\} checkout: moving from (\S+) to (\S+)$", re.MUL
 def difference(project: str, then: Checkpoint, end: Checkpoint, journaled: Delta) -> Delta:
     """What changed between the two, apart from what is `journaled`."""
     old, new = then.versions(), end.versions()
-    was_out, is_out = (_decoded(each.left_out) for each in (then, end))
+    was_out, is_out = (set(map(os.fsdecode, each.left_out)) for each in (then, end))
     # A linked worktree is a project of its own. It only comes back if it is gone.
-    was_out |= _decoded(end.worktrees)
+    was_out.update(map(os.fsdecode, end.worktrees))
     # Format 1 holds no ignored files, so none of them counts as new.
-    ignored = _decoded(end.ignored) if then.format == 1 else set()
+    ignored = set(map(os.fsdecode, end.ignored)) if then.format == 1 else set()
     delta = Delta(checkpoint=then, damaged=damage(project, then, end))
     for path in sorted({*old, *new}):
         before, after = old.get(path, ABSENT), new.get(path, ABSENT)
@@ -195,10 +192,6 @@ def repository_difference(
         for branch in _used_elsewhere(project, place, then.time):
             chains.pop(("ref", branch), None)
     return chains
-
-
-def _decoded(paths: Iterable[bytes]) -> set[str]:
-    return set(map(os.fsdecode, paths))
 
 
 def _git_difference(

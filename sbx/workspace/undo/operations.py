@@ -17,9 +17,11 @@ from sbx.base.errors import ConflictError, NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line, some
 from sbx.sandbox import store as sandboxes
 from sbx.tree import nofollow
-from sbx.workspace import access, review
+from sbx.workspace import access, review, trees
 from sbx.workspace.checkpoints import Store
+from sbx.workspace.clone.pull import follow_undos
 from sbx.workspace.journal import Contents, Journal
+from sbx.workspace.record import Workspace
 from sbx.workspace.sync import held_changes
 from sbx.workspace.undo import delta as undo_delta
 from sbx.workspace.undo import git
@@ -219,4 +221,10 @@ def undo(
             "fix the cause, and run the same command again; --turn takes back an earlier turn",
             done,
         )
+    # A pull does this too, but by then the turns may have expired.
+    for clone in (each for each in sandboxes.grantees() if each.project == project and not each.is_live):
+        with contextlib.suppress(SbxError, OSError), Workspace.editing(clone) as record:
+            for repository in (each for each in record.repositories if each.applied):
+                with trees.open_repository(clone, repository) as source:
+                    follow_undos(source, history.journal, clone.id)
     return done

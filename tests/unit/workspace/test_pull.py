@@ -1,7 +1,12 @@
+import json
 import re
+import shutil
 
 import pytest
 
+from sbx.sandbox import store
+from sbx.workspace import checkpoints
+from sbx.workspace.record import Workspace
 from tests.support.inline import cli
 from tests.support.workspace import files_in
 
@@ -183,3 +188,64 @@ def test_an_ignored_file_that_a_merge_would_overwrite_is_named(bench):
     bench.host("mkdir -p .git/info; echo .env >.git/info/exclude; echo secret >.env")
     assert "has .env, which git ignores here" in cli("pull").err
     assert "move .env out of the project" in cli("pull", "--apply", status=1).err
+
+
+def applied_twice(bench):
+    """Turn 1 and turn 2 each change two files."""
+    bench.create()
+    for word in ("one", "two"):
+        bench.guest(f"echo {word} >a; sed -i 1s/.*/{word}/ list")
+        cli("pull", "--apply")
+
+
+@pytest.mark.parametrize(
+    ("undos", "later"),
+    [
+        ([""], ":"),
+        (["a", ""], "sed -i 10d list"),
+        (["--to 1"], ":"),
+        (["", "--turn 3"], "echo three >a; sed -i 1s/.*/three/ list"),
+    ],
+)
+def test_what_was_undone_is_applied_again(bench, undos, later):
+    applied_twice(bench)
+    bench.host("echo mine >>list")
+    for words in undos:
+        cli("undo", *words.split())
+    expected = bench.guest(f"{later}; cat a list")
+    cli("pull", "--apply")
+    assert bench.host("cat a list") == f"{expected}\nmine"
+
+
+def test_an_undone_turn_comes_back_beside_a_later_one_and_a_change_by_hand_stays(bench):
+    applied_twice(bench)
+    bench.guest("sed -i 10s/.*/ten/ list; echo debug >>list")
+    cli("pull", "--apply")
+    bench.host("sed -i /debug/d list")
+    cli("undo", "--turn", "2")
+    cli("pull", "--apply", "--", "a")
+    assert bench.host("cat a; head -1 list") == "two\none"
+    cli("pull", "--apply")
+    assert bench.host("cat list") == bench.guest("grep -v debug list")
+
+
+def test_an_undo_counts_after_the_journal_is_gone(bench):
+    applied_twice(bench)
+    cli("undo")
+    shutil.rmtree(checkpoints.top())
+    cli("pull", "--apply")
+    assert bench.host("cat a") == "two"
+
+
+def test_an_undo_is_not_passed_over_with_the_record_of_an_earlier_release(bench):
+    bench.create()
+    for line in (1, 10):
+        bench.guest(f"sed -i {line}s/.*/new/ list")
+        cli("pull", "--apply")
+    file = Workspace.file(store.require(None))
+    stored = json.loads(file.read_text())
+    stored["repositories"][0].pop("turns", None)
+    cli("undo")
+    file.write_text(json.dumps(stored))
+    cli("pull", "--apply")
+    assert bench.host("cat list") == bench.guest("cat list")

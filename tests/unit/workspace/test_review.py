@@ -76,3 +76,11 @@ def test_in_a_mount_neither_the_index_nor_gitignore_hides_a_change(bench):
     assert "+sly" in shown and "secret" not in shown
     assert "  .vscode/tasks.json  is obeyed by editors" in changed_files(sandbox, since)
     assert changed_files(sandbox, time.time() + 1) == []
+
+
+def test_a_deleted_file_is_not_said_to_run(bench):
+    bench.host("touch Makefile .gitattributes; git add .; git commit -qm Build")
+    bench.create()
+    bench.guest("rm Makefile .gitattributes")
+    for said in (cli("pull", "--apply").out, cli("diff", "--turn", "1").out):
+        assert "runs on build" not in said and ".gitattributes  changes what git does" in said

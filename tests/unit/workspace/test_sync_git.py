@@ -446,3 +446,45 @@ def test_what_the_guest_staged_outlasts_a_kill_of_its_end(pair):
     pair.in_guest("touch a; git add a")
     pair.connect()
     assert pair.on_host("git status -s") == pair.in_guest("git status -s") == "A  a"
+
+
+@pytest.mark.parametrize("is_staged_first", [False, True])
+def test_the_advice_merges_a_conflict_branch_and_changes_no_file(pair, is_staged_first):
+    pair.on_host("seq 9 | tee changed deleted mine; git add .; git commit -qm Base; git branch -m 'a;b'")
+    pair()
+    pair.in_guest("sed -i 1d changed; rm deleted; echo new >new; git add -A")
+    if is_staged_first:
+        pair()
+    pair.in_guest("git commit -qm Theirs; echo later >>new")
+    pair.on_host("echo 10 >>mine; git commit -qm Mine mine")
+    pair()
+    pair.on_host("sed -i 1d changed mine; echo loose >loose")
+    files = "tail -n 20 changed mine new loose; ls"
+    before = pair.on_host(files)
+    advice = pair.state.lines(str(pair.host))[0].partition("merge with: ")[2]
+    pair.on_host(f"export TMPDIR=$PWD/..; {advice}")
+    pair.on_host("git branch -d $(git branch --list '*.sbx-conflict-*')")
+    pair()
+    assert not pair.state.lines(str(pair.host))
+    for side in (pair.host, pair.guest):
+        assert pair.run(side, files) == before
+        assert pair.run(side, "git show -s --format=%s HEAD^1 HEAD^2") == "Mine\nTheirs"
+        assert pair.run(side, "git show HEAD:new; git show HEAD:changed | head -1") == "new\n2"
+        assert pair.run(side, "echo .; git status --porcelain") == ".\n M changed\n M mine\n M new\n?? loose"
+
+
+def test_undo_tells_the_refs_that_it_removed_from_those_that_it_restored(pair):
+    pair.in_guest("git commit -q --allow-empty -m Theirs; git branch side; git tag v1")
+    pair()
+    assert cli("undo").out == "Restored in git: main\nRemoved in git: side, tags/v1\n"
+
+
+def test_a_conflict_in_the_advised_merge_is_resolved_in_the_users_own_file(pair):
+    pair.in_guest("echo theirs | tee both new; git add .; git commit -qm Theirs")
+    pair.on_host("echo mine >both; git add .; git commit -qm Mine; echo loose >>both")
+    pair()
+    advice = "\n".join(pair.state.lines(str(pair.host))).partition("merge with: ")[2].splitlines()[0]
+    assert "CONFLICT" in pair.on_host(f"export TMPDIR=$PWD/..; {advice} || true")
+    assert pair.on_host("cat both") == "mine\nloose"
+    pair.on_host("echo resolved >both; git add both; git commit -qm Merged")
+    assert pair.on_host("git show HEAD:both HEAD:new HEAD^2:both") == "resolved\ntheirs\ntheirs"

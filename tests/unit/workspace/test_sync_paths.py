@@ -499,3 +499,10 @@ def test_a_rule_that_is_written_just_before_its_folder_is_watched_counts(pair, m
     pair.on_host("mkdir new")
     pair()
     assert (pair.guest / "new/.gitignore").exists() and not has_leaked(pair)
+
+
+def test_a_new_husky_hook_waits_before_git_is_set_to_run_it(pair):
+    pair.in_guest("mkdir .husky; echo one >.husky/pre-commit")
+    pair()
+    assert not (pair.host / ".husky/pre-commit").exists()
+    assert cli("approve", held()["add .husky/pre-commit"], "--show").out.endswith("@@ -0,0 +1 @@\n+one\n")
