@@ -317,7 +317,7 @@ class Session:
             self._writer,
             in_guest,
             is_read_only,
-            self._ref_conflict,
+            self._conflict,
             task.name if task else None,
         )
         files = FileSync(host, guest, paths, self._writer, self._held)
@@ -345,13 +345,11 @@ class Session:
                 self._store()
 
     def _conflict(self, path: str, copy: str, repository: str | None = None) -> None:
+        if repository is not None:
+            self._engine.repositories.host_refs.pop(repository, None)
         conflict = Conflict(time.time(), path, copy, repository)
         self._conflicts = [*self._conflicts[1 - _MAX_LISTED :], conflict]
         self._on_conflict(conflict)
-
-    def _ref_conflict(self, repository: str, name: str, copy: str) -> None:
-        self._engine.repositories.host_refs.pop(repository, None)
-        self._conflict(name, copy, repository)
 
     def step(self) -> None:
         with self._lock:
