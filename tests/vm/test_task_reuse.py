@@ -1,10 +1,12 @@
 """Worktrees, tasks and checks that start from the project's saved set-up."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from sbx.environment.setups import name_of
 from tests.support import remote
 from tests.support.cli import CACHE, Sbx
 
@@ -152,5 +154,7 @@ def test_a_task_on_another_machine_has_the_projects_trust_and_set_up():
             assert sbx.sh("echo ${STAGE-none}", "shop-login") == "none"
             sbx("task", "rm", "--force", "login")
     finally:
+        for client in box.top.glob("data/sbx-clients/*/"):  # the cache outlasts the test
+            shutil.rmtree(box.set_ups().with_name(name_of(f"{client}{sbx.project}")), ignore_errors=True)
         box.destroy()
         sbx.destroy()
