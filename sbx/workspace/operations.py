@@ -118,7 +118,7 @@ def diff_with_patches(
             commit = works[0].source.real.resolve(f"{base}^{{commit}}") if works and base[:1] != "-" else None
             if not commit:
                 raise UsageError(f"{base!r} is no commit of this project", "`git log` lists them")
-            works[0].since, works[0].baseline = commit, trees.tree_of(works[0].scratch, commit)
+            works[0].measure_from(commit)
         flags = _narrow(works, flags + review.of_works(works), paths)
 
         def patch(repository: RepositoryChanges, stat: bool) -> Iterator[bytes]:

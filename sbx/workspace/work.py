@@ -237,6 +237,9 @@ class Work:
         versions = {path: each.new for path, each in self.changes.items()}
         return trees.overlay(self.scratch, self.baseline, versions)
 
+    def measure_from(self, commit: str) -> None:
+        self.since, self.baseline = commit, trees.tree_of(self.scratch, commit)
+
     def commits(self, tips: Sequence[str | None], known: Sequence[str | None]) -> list[Commit]:
         """The newest first."""
         if not any(tips):
