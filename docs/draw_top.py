@@ -1,4 +1,4 @@
-"""Makes top.svg from real tasks of Claude Code in real guests. Only the model is a stand-in.
+"""Makes top.svg from real tasks in real guests. Their agent is `shell`, which runs its prompt.
 
 From the top of the checkout: .venv/bin/python -m docs.draw_top
 """
@@ -6,82 +6,49 @@ From the top of the checkout: .venv/bin/python -m docs.draw_top
 from pathlib import Path
 
 from docs.draw_run import draw
-from tests.support import models
-from tests.support.cli import CACHE, Sbx, wait_for
+from tests.support.cli import CACHE, Sbx
 from tests.support.screen import Window
-from tests.support.upstream import Internet
 
-ROWS, COLUMNS = 24, 100
-SERVE = "setsid -f python3 -m http.server 3000 >/dev/null 2>&1"
+ROWS, COLUMNS = 22, 100
+SERVE = "(python3 -m http.server 3000 >/dev/null 2>&1 &)"
 COMMIT = "git add . && git commit -qm Work"
-# Each task's name and prompt, what its agent runs and answers, and the agent's own arguments.
-TASKS = (
-    (
-        "dates",
-        "Fix the failing date tests",
-        f"seq 20 > dates.py; seq 31 > test_dates.py; {COMMIT}",
-        "Weeks were counted as five days. All tests pass now.",
-        ["--", "-p"],
+# For each task: its script, and what its two lines on the screen then show.
+TASKS = {
+    "fix-dates": (
+        f"seq 20 >dates.py; seq 31 >test_dates.py; {COMMIT}; echo 'Weeks now have seven days.'",
+        r"done .*\+44",
     ),
-    (
-        "login",
-        "Add a login page",
-        f"seq 148 > login.html; {COMMIT}; curl -s https://fonts.example.com; {SERVE}; sleep 10",
-        "The page is up. Should it also offer single sign-on?",
-        [],
+    "login": (
+        f"seq 148 >login.html; {COMMIT}; curl -so/dev/null https://fonts.test; {SERVE};"
+        " read -ep 'The page is up. Add single sign-on too? '",
+        r"waiting .*\+148.*\n.*sign-on.*http",
     ),
-    (
-        "billing",
-        "Charge cards at checkout",
-        f"seq 86 > billing.py; {SERVE}; curl -d amount=100 https://pay.example.com/v1/charges",
-        "The payment went through.",
-        [],
+    "billing": (
+        f"seq 86 >billing.py; {SERVE}; echo 'Sending a test payment';"
+        " while :; do curl -so/dev/null -d amount=100 https://pay.test/v1/charges; done",
+        r"\+86 .* 1\n.*http",
     ),
-)
-
-
-def is_at_rest(sbx, name):
-    return any(it["name"] == name and it["state"] in ("waiting", "done") for it in sbx.json("task", "ls"))
+}
 
 
 def main():
     sbx = Sbx(CACHE)
     try:
-        (sbx.project / "dates.py").write_text("".join(f"{number}\n" for number in range(8, 28)))
+        (sbx.project / "dates.py").write_text("".join(f"{number}\n" for number in range(14, 28)))
         sbx.init_repository()
-        with Internet(sbx.top / "internet") as internet:
-            model = models.Anthropic(internet)
-            sbx.configure(internet.config())
-            sbx("secret", "set", "anthropic", input="made-up-key-for-the-picture")
-            sbx("policy", "allow", "--global", "pay.example.com", "--ask")
-            for name, prompt, command, model.answer, arguments in TASKS:
-                model.script, model.results = [models.shell(command)], []
-                sbx(
-                    "task",
-                    "new",
-                    name,
-                    prompt,
-                    "--agent",
-                    "claude",
-                    "--cpus",
-                    1,
-                    "--memory",
-                    "1G",
-                    *arguments,
-                )
-                if name != TASKS[-1][0]:
-                    wait_for(lambda: model.results and is_at_rest(sbx, name), timeout=900, every=5)  # noqa: B023
+        sbx.configure('cpus = 1\nmemory = "1G"\nagent = "shell"\n')
+        sbx("policy", "allow", "--global", "pay.test", "--ask")
+        with Window(sbx.terminal("top", dimensions=(ROWS, COLUMNS))) as window:
+            for name, (script, shown) in TASKS.items():
+                with sbx.popen("task", "new", name, script):
+                    window.wait(rf"^ . {name} .*{shown}", timeout=1000)
+                if name != "billing":  # one machine at a time
                     sbx("suspend", f"shop-{name}")
-            wait_for(lambda: "pay.example.com" in sbx("approve").stdout, timeout=900, every=5)
-            with Window(sbx.terminal("top", dimensions=(ROWS, COLUMNS))) as window:
-                window.wait(r"\A(?=[\s\S]*\+86)(?=[\s\S]*\+148)(?=[\s\S]*\+38)(?=[\s\S]*3000\.billing)")
-                window.child.send("jj")
-                window.wait(r"^>! login[\s\S]*l land")
-                print(window.text)
-                picture = draw(
-                    window.screen, ROWS, "sbx top: real agents in real sandboxes, with a scripted model"
-                )
-        Path(__file__).with_name("top.svg").write_text(picture)
+            window.child.send("jjjj")
+            window.wait(r"^>! .*POST[\s\S]*o allow once")
+            print(window.text)
+            title = "sbx top: three real tasks of the shell agent, and a request that waits for approval"
+            Path(__file__).with_name("top.svg").write_text(draw(window.screen, ROWS, title))
     finally:
         sbx.destroy()
 
