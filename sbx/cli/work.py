@@ -308,9 +308,9 @@ def undo(
         done = api.undo.undo(name, to, chosen, turn=turn)
     except ConflictError as error:
         if not as_json and error.result.kept_as:
-            _show(error.result)
+            _show(error.result, name)
         raise
-    return output.as_json(output.fields(done, *_UNDO_JSON_KEYS)) if as_json else _show(done)
+    return output.as_json(output.fields(done, *_UNDO_JSON_KEYS)) if as_json else _show(done, name)
 
 
 def _row(turn: "api.undo.TurnInfo") -> tuple[object, ...]:
@@ -324,7 +324,7 @@ def _row(turn: "api.undo.TurnInfo") -> tuple[object, ...]:
     return turn.number, output.moment(turn.time), program, turn.sandbox, some(turn.files, 3)
 
 
-def _show(done: "api.undo.Changes") -> None:
+def _show(done: "api.undo.Changes", name: str | None) -> None:
     for verb, kinds in (("Restored", ("modified", "deleted")), ("Removed", ("added",))):
         if names := [each.path for each in done.files if each.change in kinds]:
             output.result(
@@ -342,7 +342,8 @@ def _show(done: "api.undo.Changes") -> None:
     if len(done.kept) > _MOST_KEPT:
         output.warn(f"{len(done.kept) - _MOST_KEPT} more stay as they are")
     if done.kept_as:
-        output.notice(f"`sbx undo --turn {done.kept_as}` takes this back.")
+        # Without the name, that number would be a turn of the current folder's project.
+        output.notice(f"`sbx undo --turn {done.kept_as}{f' -n {name}' if name else ''}` takes this back.")
     elif done.checkpoint:
         output.notice(f"Turn {done.checkpoint} has nothing left to undo.")
     else:

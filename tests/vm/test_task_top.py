@@ -44,7 +44,7 @@ def test_a_task_is_started_attended_to_and_landed(sbx):
         press("y", "sbx task land login: failed")
         press("q", "l land")
         press("u", r"1 file: extra[\s\S]*y undo")
-        press("y", "done\n+Removed 1 file")
+        press("y", r"done\n+Removed 1 file[\s\S]*takes this back")
         press("q", "l land")
         press("l", "y land")
         press("y", "sbx task land login: done")

@@ -194,7 +194,7 @@ class Board:
                 continue
             progress = now.state, now.since, now.tokens, now.last_output
             pause: float = _RECOUNT_IDLE if progress == self._counted_at.get(key) else _RECOUNT
-            pause = max(pause, 10 * (fact.answered - fact.asked)) if fact.thread else 0
+            pause = max(pause, 10 * (fact.answered - fact.asked)) if key in self._counted_at else 0
             if time.monotonic() - fact.asked >= pause:
                 fact.ask(partial(api.tasks.info, task.name, Path(task.project)), remotes.LOCAL, 0)
                 self._counted_at[key] = progress
