@@ -72,8 +72,8 @@ class Job:
 
     @property
     def outcome(self) -> str:
-        """Its error, or else its last sentence. A bare name is printed for scripts."""
-        last = [line for line in self.lines[-_LAST_LINES:][::-1] if " " in line.strip()]
+        """Its error, or else its last sentence. Bare names and indented lists say less."""
+        last = [line for line in self.lines[-_LAST_LINES:][::-1] if " " in line and line[0] != " "]
         errors = (line for line in last if self.status and line.startswith("error: "))
         return next(errors, last[0] if last else "").removeprefix("error: ")
 
