@@ -71,7 +71,7 @@ def _require_idle(task: Task) -> None:
     with programs.start(task.sandbox_id, command) as session:
         status = session.relay(Input.of(b""), lambda kind, data: None).status
     if status:
-        why = "is in the middle of a merge or rebase" if status == _BUSY else "does not answer"
+        why = "is in the middle of a merge, rebase or bisect" if status == _BUSY else "does not answer"
         raise SbxError(
             f'git in the task "{task.name}" {why}', f"have its agent finish: sbx task attach {task.name}"
         )
