@@ -36,7 +36,8 @@ def test_no_call_about_a_sandbox_ignores_the_host():
         for each in calls(module)
         if {"name", "trail", "trial"} & inspect.signature(each).parameters.keys()
     ]
-    unmarked = {name for name, each in about_one if not hasattr(each, "route")}
+    # A task's record is here, and names the host of its sandbox.
+    unmarked = {name for name, each in about_one if not (hasattr(each, "route") or name.startswith("tasks."))}
     assert len(about_one) > 80 and unmarked == ALWAYS_HERE
 
 
