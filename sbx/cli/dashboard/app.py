@@ -46,6 +46,8 @@ _NEEDS = dict.fromkeys("oad", "request") | dict.fromkeys("tvul", "task") | {"y":
 _KEPT_JOBS = 10
 # Seconds that an answer given just before `q` has to arrive.
 _LAST_ANSWER = 5
+# Seconds after a signal, at which a screen that has not closed is ended anyway.
+_LAST_EXIT = 30
 
 
 def _for_task(task: TaskInfo, verb: str, *more: str) -> Command:
@@ -379,6 +381,7 @@ def _signals_end(app: Top, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
 
     def end(number: int, _: object) -> None:
         caught.append(number)
+        signal.alarm(_LAST_EXIT)
         loop.call_soon_threadsafe(app.exit)
 
     ending = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
@@ -392,6 +395,7 @@ def _signals_end(app: Top, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     try:
         yield
     finally:
+        signal.alarm(0)
         for each, handler in before.items():
             signal.signal(each, handler)
     if caught:
