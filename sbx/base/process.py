@@ -167,4 +167,8 @@ def _birth(pid: int) -> str:
     state, threads, started = fields[0], int(fields[17]), int(fields[19])
     if state == b"Z" and threads <= 1:
         return ""
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}:{started}"
+    return f"{boot_id()}:{started}"
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -38,6 +38,8 @@ class Command(msgspec.Struct):
     env: dict[str, str] = {}
     # In seconds. The program and all that it started are then killed.
     timeout: float | None = None
+    # Whether that time runs on while the host sleeps.
+    counts_sleep: bool = True
     # The agent that it is.
     label: str = ""
     # Whether `sbx log --summary` and `sbx diff --run` take it for a run. A mount then gets a checkpoint.
@@ -131,6 +133,7 @@ def _spec(sandbox: SandboxRecord, command: Command, size: Size, detach: bool = F
         user=command.user,
         env=command.env,
         timeout=command.timeout,
+        counts_sleep=command.counts_sleep,
         size=size,
         detach=detach,
         label=command.label,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import re
 import time
@@ -13,6 +14,7 @@ import msgspec
 
 from sbx.base.errors import SbxError
 from sbx.base.files import SandboxDocument
+from sbx.base.process import boot_id
 from sbx.base.text import one_line
 from sbx.channel import packets
 from sbx.channel.frames import ProtocolError
@@ -74,6 +76,19 @@ class Deadlines(SandboxDocument, kw_only=True):
     NAME: ClassVar[str] = "deadlines.json"
 
     sessions: dict[str, float] = {}
+    # Those that leave out the host's sleep, by the monotonic clock, which holds for this one boot.
+    awake: dict[str, float] = {}
+    boot: str = ""
+
+    def add(self, ident: str, timeout: float, counts_sleep: bool) -> None:
+        self.sessions[ident] = time.time() + timeout
+        if not counts_sleep:
+            self.awake[ident], self.boot = time.monotonic() + timeout, boot_id()
+
+    def left(self, ident: str) -> float:
+        if ident in self.awake:
+            return self.awake[ident] - time.monotonic()
+        return self.sessions.get(ident, math.inf) - time.time()
 
 
 class SessionService(Service):
@@ -109,6 +124,8 @@ class SessionService(Service):
             Deadlines.file(self.context.sandbox).unlink(missing_ok=True)
             return
         self._deadlines = Deadlines.of(self.context.sandbox)
+        if self._deadlines.boot != boot_id():
+            self._deadlines.awake.clear()
         for session in [each for each in await self.listing() if not each.exit][:_MAX_TRACKED]:
             if session.label.startswith(HELPER):
                 self._helpers.add(session.id)
@@ -133,7 +150,7 @@ class SessionService(Service):
     @answers(sessions.exec_program)
     async def execute(self, spec: ExecSpec, caller: ControlCaller) -> None:
         ident, args = os.urandom(4).hex(), msgspec.structs.asdict(spec)
-        del args["timeout"], args["is_run"], args["inside"]  # these are the host's business
+        del args["timeout"], args["counts_sleep"], args["is_run"], args["inside"]  # the host's business
         args["env"] = self.context.environment() | spec.env
         await self.context.flush()
         if not spec.label.startswith(HELPER):
@@ -143,7 +160,7 @@ class SessionService(Service):
             args |= await self.container_entry()
         self._record_start(ident, spec)
         if spec.timeout is not None:
-            self._deadlines.sessions[ident] = time.time() + spec.timeout
+            self._deadlines.add(ident, spec.timeout, spec.counts_sleep)
             self._deadlines.store(self.context.sandbox)
         try:
             _, stream = await self.context.guest.open("exec", id=ident, **args)
@@ -270,8 +287,8 @@ class SessionService(Service):
 
     def _track(self, ident: str) -> None:
         ended = self._running[ident] = asyncio.Event()
-        if deadline := self._deadlines.sessions.get(ident):
-            self.context.spawn(self._enforce_timeout(ident, deadline, ended))
+        if ident in self._deadlines.sessions:
+            self.context.spawn(self._enforce_timeout(ident, ended))
 
     async def _await_end(self, ident: str) -> None:
         guest = self.context.guest
@@ -293,13 +310,14 @@ class SessionService(Service):
                 kind = "helper-exit" if ident in self._helpers else "command-exit"
                 self._helpers.discard(ident)
                 self.context.audit.record(kind, session=ident, **fields)
+                self._deadlines.awake.pop(ident, None)
                 if self._deadlines.sessions.pop(ident, None):
                     self._deadlines.store(self.context.sandbox)
         return ending
 
-    async def _enforce_timeout(self, ident: str, deadline: float, ended: asyncio.Event) -> None:
-        # Poll the wall clock, because the event loop's clock stops while the host sleeps.
-        while (left := deadline - time.time()) > 0:
+    async def _enforce_timeout(self, ident: str, ended: asyncio.Event) -> None:
+        # Poll, because the event loop's clock stops while the host sleeps.
+        while (left := self._deadlines.left(ident)) > 0:
             if await _set_in_time(ended, min(left, 5)):
                 return
         self._timed_out.add(ident)

@@ -67,6 +67,7 @@ class ExecSpec(msgspec.Struct, forbid_unknown_fields=True):
     env: dict[str, str] = {}
     fallback_cwd: str | None = None  # used if `cwd` does not exist
     timeout: float | None = None
+    counts_sleep: bool = True  # whether the timeout runs on while the host sleeps
     size: tuple[int, int] | None = None  # rows and columns of a terminal; None for pipes
     detach: bool = False
     label: str = ""
@@ -234,6 +235,7 @@ def run_in_guest(
 
     folder, label = cwd or sandbox.guest_root, helper and HELPER + helper
     spec = ExecSpec(list(argv), folder, user, dict(env or {}), timeout=timeout, label=label, inside=inside)
+    spec.counts_sleep = not helper
     with AttachedSession(*exec_program.open(sandbox, spec)) as session:
         status = session.relay(Input.of(stdin), write).status
     return Completed(status, *map(bytes, kept.values()))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -17,7 +18,7 @@ from sbx.lifecycle import operations as lifecycle
 from sbx.programs import operations as programs
 from sbx.sandbox import remotes, store
 from sbx.sandbox.record import TaskRef
-from sbx.sandbox.sessions import Input
+from sbx.sandbox.sessions import Exit, Input
 from sbx.sandbox.setup import RUN_COMMAND
 from sbx.tasks import worktrees
 from sbx.tasks.record import Task
@@ -35,6 +36,7 @@ class Verdict(msgspec.Struct):
     failure: str | None
     # The end of what it printed.
     output: str = ""
+    exit: Exit | None = None
 
 
 def _worktree(task: Task) -> str:
@@ -80,7 +82,7 @@ def run(task: Task, commit: str, *, command: str, network: bool, timeout: float)
             ) as machine,
         ):
             lifecycle.cut_off(machine.id, network=network)
-            return _judge(machine.id, command, timeout)
+            return _judge_aloud(machine.id, command, timeout)
     finally:
         try:
             clean_up(task)
@@ -88,27 +90,38 @@ def run(task: Task, commit: str, *, command: str, network: bool, timeout: float)
             events.warn(f"the next landing removes what is left of this check: {error}")
 
 
-def _judge(sandbox: str, command: str, timeout: float) -> Verdict:
-    argv = ["sh", "-c", f"exec {RUN_COMMAND} 2>&1", "check", command]
-    end, size = b"", 0
-    with programs.start(sandbox, programs.Command(argv, timeout=timeout)) as session, shown_output() as shown:
+def _judge_aloud(sandbox: str, command: str, timeout: float) -> Verdict:
+    size = 0
+
+    def show(data: bytes) -> None:
+        nonlocal size
+        if (size := size + len(data)) <= _SHOWN:
+            shown.write(data)
+
+    with shown_output() as shown:
+        verdict = judge(sandbox, command, timeout, show)
+        if size > _SHOWN:
+            shown.write(f"\n(some is left out)\n{verdict.output}".encode())
+    return verdict
+
+
+def judge(sandbox: str, command: str, timeout: float, write: Callable[[bytes], None]) -> Verdict:
+    """`write` gets all that it prints."""
+    argv, end = ["sh", "-c", f"exec {RUN_COMMAND} 2>&1", "check", command], b""
+    with programs.start(sandbox, programs.Command(argv, timeout=timeout, counts_sleep=False)) as session:
         watchdog = threading.Timer(timeout + _OVERTIME, session.disconnect)
         watchdog.start()
         try:
             for _, data in session.output(Input.of(b"")):
-                end, size = (end + data)[-_KEPT:], size + len(data)
-                if size <= _SHOWN:
-                    shown.write(data)
+                end = (end + data)[-_KEPT:]
+                write(data)
         finally:
             watchdog.cancel()
-        if size > _SHOWN:
-            shown.write(b"\n(some is left out)\n" + end)
     assert session.exit
     failure = f"failed with status {session.exit.status}" if session.exit.status else None
     if session.exit.reason == "timeout":
         failure = f"did not end within {show_duration(timeout)}"
     elif failure and session.exit.reason == "out-of-memory":
         failure = "ran out of memory"
-    return Verdict(
-        command, failure, visible(COLOUR.sub("", "\n".join(end.decode(errors="replace").splitlines())))
-    )
+    output = visible(COLOUR.sub("", "\n".join(end.decode(errors="replace").splitlines())))
+    return Verdict(command, failure, output, session.exit)

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,7 +21,7 @@ from sbx.config.settings import Settings
 from sbx.guest import sessions as guest_sessions
 from sbx.guest.link import CALLS, answer
 from sbx.guest.spawn import Launch
-from sbx.programs.service import SessionService
+from sbx.programs.service import Deadlines, SessionService
 from sbx.sandbox import client
 from sbx.sandbox.server import ControlServer
 from sbx.sandbox.sessions import AttachedSession, ExecSpec, Input, exec_program, run_in_guest
@@ -109,6 +110,20 @@ def test_a_program_gets_its_settings_and_its_outputs_stay_apart(sandbox):
         sandbox, ["sh", "-c", script], user="ann", cwd="/usr", env={"NAME": name}, stdin=b"in"
     )
     assert tuple(done) == (3, b"in", b"ann /usr caf\xe9\n")
+
+
+def test_the_hosts_sleep_counts_against_a_timeout_unless_it_is_left_out(sandbox, monkeypatch):
+    specs = (ExecSpec(["cat"], "/", timeout=600, counts_sleep=each) for each in (False, True))
+    spared, ordinary = (AttachedSession(*exec_program.open(sandbox, each)) for each in specs)
+    with spared, ordinary:
+        wall_clock = time.time
+        monkeypatch.setattr(time, "time", lambda: wall_clock() + 3600)
+        assert ordinary.relay(Input(None, lambda _: time.sleep(0.05)), print).reason == "timeout"
+        assert Deadlines.of(sandbox).left(spared.id) > 0  # for the next supervisor too
+        assert spared.relay(Input.of(b""), print).reason == "exit"
+    spec = ExecSpec(["sleep", "600"], "/", timeout=0.1, counts_sleep=False)
+    with AttachedSession(*exec_program.open(sandbox, spec)) as session:
+        assert session.relay(Input.of(b""), print).reason == "timeout"
 
 
 def test_large_input_and_arguments(sandbox):
