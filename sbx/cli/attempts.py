@@ -1,8 +1,9 @@
 """`try`: several attempts at one task."""
 
+import shlex
 import sys
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
@@ -15,7 +16,7 @@ from sbx.cli.flags import Json, Many, WithTail, Word, Yes
 from sbx.cli.programs import plain_lines, shell
 from sbx.cli.work import show_flags, show_patch
 from sbx.config.options import Options
-from sbx.trials.record import ActionInfo, Attempt, Plan, TrialInfo
+from sbx.trials.record import ActionInfo, Attempt, Log, Plan, TrialInfo
 
 
 class _StartByDefault(TyperGroup):
@@ -41,7 +42,15 @@ Which = Annotated[str | None, Flag("The trial. Default: this project's latest.",
 Number = Annotated[int, Word("ATTEMPT", "Its number, from `sbx try ls`.")]
 CheckNetwork = Annotated[bool, Flag("Let the check read from the network.", name="--check-network")]
 _NOT_FOR_TRIALS = ("include", "agent", "workspace", "clone", "git", "publish", "auth", "max_lifetime")
-_LOGS: tuple[Literal["agent", "check"], ...] = ("agent", "check")
+_LOGS: dict[Log, str] = {
+    "agent": "the agent's output",
+    "check": "the check's output",
+    "own_check": "the check's output with the attempt's own tests",
+}
+_EDITS = {
+    "left-out": "It leaves out the edits that you had not committed. The agent and the check had them.",
+    "own-commit": "It builds on the edits that you had not committed, so they have a commit of their own.",
+}
 _STATES = {"done": "sent", "failed": "sent, and failed", "unknown": "OUTCOME UNKNOWN", "proposed": "not sent"}
 HEADINGS = ("#", "AGENT", "STATE", "TIME", "LINES", "CHECK", "DENIED", "TOKENS", "COMMIT", "NOTE")
 _ENDINGS = {"timeout": "timed out", "interrupted": "interrupted", "cancelled": "cancelled"}
@@ -67,12 +76,13 @@ def _note(attempt: Attempt) -> str:
 
 
 def cells(trial: TrialInfo, attempt: Attempt) -> tuple[str, ...]:
-    result = attempt.result
+    result, own = attempt.result, f", own tests {attempt.own_check}" if attempt.own_check else ""
     return (
         *(str(attempt.number), attempt.agent, _state(trial, attempt)),
         show_duration(int((attempt.ended or time.time()) - attempt.started)) if attempt.started else "-",
         f"+{result.added} -{result.removed}" if result else "-",
-        *(attempt.check or "-", str(attempt.denials), f"{attempt.tokens:,}" if attempt.tokens else "-"),
+        f"{attempt.check or '-'}{own}",
+        *(str(attempt.denials), f"{attempt.tokens:,}" if attempt.tokens else "-"),
         *(result.commit[:10] if result else "-", _note(attempt)),
     )
 
@@ -90,6 +100,7 @@ def start(
     count: Annotated[int, Flag("Attempts for each agent.", "N", "-n")] = 1,
     check: Annotated[str | None, Flag("The command that tests each result.", "COMMAND")] = None,
     check_network: CheckNetwork = False,
+    no_baseline: Annotated[bool, Flag("Do not run the check before the attempts.")] = False,
     protect: Annotated[Many, Flag("Run the check with the original version of these files.", "GLOB")] = None,
     timeout: Annotated[str, Flag("The time limit for each agent.", "TIME")] = "30m",
     check_timeout: Annotated[str, Flag("The time limit for each check.", "TIME")] = "10m",
@@ -101,6 +112,7 @@ def start(
     """Start attempts at a task, each in a private clone. Words after `--` go to the agents."""
     plan = Plan(task=task, agents=agents or [], count=count, arguments=context.meta["tail"], jobs=jobs)
     plan.check, plan.check_network, plan.protect = check, check_network, protect or []
+    plan.baseline = not no_baseline
     plan.timeout, plan.check_timeout = parse_duration(timeout), parse_duration(check_timeout)
     trial = api.attempts.start(plan, run.ask_about_project(None, options, always_new=True))
     if not detach:
@@ -131,7 +143,8 @@ def _watch(trial: str | None) -> TrialInfo:
 def wait(trial: Which = None, as_json: Json = False) -> int:
     """Wait until all attempts have finished. Interrupted ones are continued.
 
-    The exit status is 0 if an attempt passed the check or, with no check, changed a file. Otherwise it is 1.
+    The exit status is 0 if an attempt passed the check, also with its own tests, or, with no check, changed a
+    file. Otherwise it is 1.
     """
     try:
         found = _watch(trial)
@@ -165,6 +178,8 @@ def _show_trial(trial: TrialInfo, as_json: bool) -> None:
         output.as_json(trial)
         return
     output.table(HEADINGS, _rows(trial))
+    if trial.baseline:
+        output.notice(f"Baseline: the check {trial.baseline} before any attempt.")
     if trial.state == "interrupted":
         output.warn("these attempts were interrupted; `sbx try wait` continues them")
 
@@ -215,7 +230,7 @@ def show(number: Number, trial: Which = None, as_json: Json = False) -> None:
     }
     if result := review.attempt.result:
         sections |= {"Result": [result.commit], "Taken from the original for the check": result.protected}
-    sections |= {f"The end of the {of}'s output": lines[-20:] for of, lines in said.items()}
+    sections |= {f"The end of {_LOGS[of]}": lines[-20:] for of, lines in said.items()}
     for heading, lines in sections.items():
         if lines:
             output.result("\n".join([f"\n{heading}:", *(f"  {one_line(line)}" for line in lines)]))
@@ -280,8 +295,13 @@ def accept(
         output.result(f"{name} is at {commit}.")
         for line in flag_lines(review.flags):
             output.result(line)
-    if review.has_your_edits:
+    if edits := review.attempt.result.edits:
+        output.notice(_EDITS[edits])
+    elif review.has_your_edits:
         output.notice("It includes the edits that you had not committed when the trial began.")
+    if review.dropped_start:
+        move = shlex.join(["git", "rebase", "--onto", "HEAD", review.dropped_start[:12], name])
+        output.notice(f"It builds on a commit that your branches no longer have. To move it: {move}")
     for each in review.actions if not (send or as_json) and output.can_prompt() else ():
         if each.state == "proposed":
             _show_actions([each])

@@ -317,6 +317,8 @@ def accept(call: Call) -> str:
         if expect and not commit.startswith(expect.strip().lower()):
             raise SbxError(f"attempt {number} is {commit[:10]}, not {expect[:10]}", "`sbx try ls` lists them")
         if ref not in source.refs:
-            _receive(source, server.call(mirror.result, trial.id, number, source.tips[:1000]), commit)
+            start = trial.repository.start if trial.repository else None  # git may have pruned it here
+            known = [*source.tips[:1000], *source.existing([start])]
+            _receive(source, server.call(mirror.result, trial.id, number, known), commit)
             pull.add_branch(source, ref, commit, "sbx try accept")
     return branch

@@ -134,7 +134,7 @@ def result(trial_id: str, number: int, known: list[str]) -> Iterator[bytes]:
     found = trial.attempt(number).result
     assert found and trial.repository
     with trees.open_repository(trial, trial.repository) as source:
-        yield from _pack(source, found.commit, [*known, *filter(None, [trial.repository.start])])
+        yield from _pack(source, found.commit, known)
 
 
 def remove_unused() -> None:

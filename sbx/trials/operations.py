@@ -6,7 +6,6 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 from msgspec.structs import asdict
@@ -18,27 +17,26 @@ from sbx.base import events, files, paths
 from sbx.base.errors import AlreadyExistsError, NotFoundError, SbxError, UsageError
 from sbx.base.text import one_line
 from sbx.config.options import Options
-from sbx.config.settings import layered, load_settings
+from sbx.config.settings import layered
 from sbx.lifecycle import reconcile, removal
 from sbx.policy.approvals import send_action
 from sbx.ports import step as ports_step
 from sbx.ports.record import published
-from sbx.project import trust
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.routing import forwarded
 from sbx.sandbox.step import Spec
-from sbx.trials import record, results, runner
-from sbx.trials.record import PREPARED, ActionInfo, Attempt, Plan, Result, Trial, TrialInfo, info_of
+from sbx.tasks.creation import check_prompt, usual_agent
+from sbx.trials import judge, record, results, runner
+from sbx.trials.record import PREPARED, ActionInfo, Attempt, Log, Plan, Result, Trial, TrialInfo, info_of
 from sbx.vm.calls import force_stop, start_machine, stop_machine, take_snapshot
 from sbx.vm.status import state_of
 from sbx.workspace import trees
 from sbx.workspace.clone import pull
+from sbx.workspace.guest_commands import scripts_in
 from sbx.workspace.record import Workspace
 from sbx.workspace.review import Flag, of_works, ordered
 from sbx.workspace.work import Work
-
-_MAX_TASK = 100_000
 
 
 class Review(msgspec.Struct, kw_only=True):
@@ -51,6 +49,8 @@ class Review(msgspec.Struct, kw_only=True):
     actions: list[ActionInfo]
     # Whether the commit also has edits that were uncommitted in the project.
     has_your_edits: bool = False
+    # The commit that the trial began with, if no branch but an accepted one has it any more.
+    dropped_start: str | None = None
 
 
 @forwarded("attempts.info", cluster="trial_info")
@@ -67,13 +67,6 @@ def list_all() -> list[TrialInfo]:
     return found
 
 
-def _usual_agents(project: Path) -> list[str]:
-    chosen = (trust.load(project) or trust.Trusted()).contents(project).agent or load_settings().agent
-    own = next((each for each in store.sandboxes() if each.primary and each.project == str(project)), None)
-    agent = chosen or (own and own.agent)
-    return [agent] if agent else []
-
-
 def _check_command(check: str | None) -> None:
     if check is not None and not check.strip():
         raise UsageError("the check is empty, so everything would pass", "give a command, like 'npm test'")
@@ -81,14 +74,11 @@ def _check_command(check: str | None) -> None:
 
 def _checked(plan: Plan, project: Path) -> list[str]:
     """The agent of each attempt."""
-    if not plan.task.strip() or "\0" in plan.task or len(os.fsencode(plan.task)) > _MAX_TASK:
-        raise UsageError(
-            "the task must be text of up to 100,000 bytes", "name a file in the project for more"
-        )
+    check_prompt(plan.task)
     _check_command(plan.check)
     if min(plan.count, plan.jobs) < 1 or min(plan.timeout, plan.check_timeout) <= 0:
         raise UsageError("counts and time limits must be above zero", "raise them, or leave them out")
-    return record.in_turns(plan.agents or _usual_agents(project), plan.count)
+    return record.in_turns(plan.agents or list(filter(None, [usual_agent(str(project))])), plan.count)
 
 
 @forwarded("attempts.start", via="start_trial")
@@ -102,7 +92,7 @@ def start(
     project = project or store.project_root()
     ident, only = part or (record.new_id(), None)
     base, settings = record.base_name(str(project), ident), asdict(plan)
-    del settings["agents"], settings["count"]
+    del settings["agents"], settings["count"], settings["baseline"]
     settings |= {"timeout": float(plan.timeout), "check_timeout": float(plan.check_timeout)}
     trial = Trial(id=ident, project=str(project), created=time.time(), base=base, **settings)
     trial.attempts = [
@@ -116,6 +106,9 @@ def start(
         with files.locked(trial.runner_lock):
             trial.store()
             _prepare(trial, options)
+            if trial.check and plan.baseline:
+                trial.baseline = judge.baseline(trial)
+            trial.store()  # only now can it be continued
     except BaseException:
         _remove(trial)
         raise
@@ -153,9 +146,10 @@ def check_again(trial: str | None, check: str, *, network: bool = False) -> None
     _check_command(check)
     results.protection(msgspec.structs.replace(found, check=check))
     with runner.stopped(found), record.editing(found.id) as stored:
-        stored.check, stored.check_network = check, network
+        stored.check, stored.check_network, stored.baseline = check, network, None
         for attempt in (each for each in stored.attempts if each.result):
-            attempt.state, attempt.check, attempt.note = "checking", None, ""
+            attempt.state, attempt.check, attempt.own_check, attempt.note = "checking", None, None, ""
+            found.log(attempt.number, "own_check").unlink(missing_ok=True)
     runner.start(stored)
 
 
@@ -189,18 +183,22 @@ def review(trial: str | None, number: int) -> Review:
     attempt = found.attempt(number)
     if attempt.result is None:
         return Review(attempt=attempt, actions=_actions(attempt))
-    commit = attempt.result.commit
+    result = attempt.result
     with results.opened(found) as source:
-        work = Work(source, commit, trees.tree_of(source.scratch, commit), {}, [])
-        work.baseline, work.since = results.original(found), source.record.start
-        commits = work.commits([commit], [source.record.start])
+        start = source.record.start
+        work = Work(source, result.commit, trees.tree_of(source.scratch, result.checked), {}, [])
+        work.baseline, work.since = results.original(found), start
+        commits = work.commits([result.commit], [start])
+        tips = [tip for name, tip in source.refs.items() if name != f"refs/heads/{found.branch}"]
+        is_dropped = work.commits([start], [*tips, source.head])
         return Review(
             attempt=attempt,
             commits=[f"{each.id[:10]} {one_line(each.subject, 200)}" for each in commits],
             files=list(work.changes),
             flags=ordered([each for each in of_works([work]) if each.path in work.changes]),
             actions=_actions(attempt, [each.id for each in commits]),
-            has_your_edits=bool(work.carried),
+            has_your_edits=bool(work.carried) and result.edits != "left-out",
+            dropped_start=start if is_dropped else None,
         )
 
 
@@ -208,16 +206,14 @@ def review(trial: str | None, number: int) -> Review:
 def patch(trial: str | None, number: int, other: int | None = None, *, stat: bool = False) -> Iterator[bytes]:
     """Line by line: what an attempt changed, or with `other` what leads from its result to that one's."""
     found = record.find(trial)
-    commits = [_with_result(found, each)[1].commit for each in (number, other) if each is not None]
+    commits = [_with_result(found, each)[1].checked for each in (number, other) if each is not None]
     old, new = [results.original(found), *commits][-2:]
     with results.opened(found) as source:
         yield from trees.patch(source.scratch, old, new, stat)
 
 
 @forwarded("attempts.output", cluster="attempt")
-def output(
-    trial: str | None, number: int, of: Literal["agent", "check"], *, follow: bool = False
-) -> Iterator[bytes]:
+def output(trial: str | None, number: int, of: Log, *, follow: bool = False) -> Iterator[bytes]:
     """What it printed, escape sequences included. With `follow`, until the agent ends."""
     found, read = record.find(trial), 0
     rounds: Iterable[None] = [None]
@@ -258,6 +254,7 @@ def accept(
         )
     if not (force or found.accepted == number or attempt.has_succeeded(bool(found.check))):
         why = "has not passed the check" if result.files else "changed nothing"
+        why += " with its own tests" if attempt.check == "passed" else ""
         raise SbxError(f"attempt {number} {why}", f"see `sbx try show {number}`, or pass --force")
     with record.editing(found.id) as stored, results.opened(found) as source:
         if stored.accepted not in (None, number):
@@ -311,7 +308,7 @@ def discard(trial: str | None) -> None:
 def _remove(found: Trial) -> None:
     with runner.stopped(found):
         names = {each.sandbox: each.sandbox_id for each in found.attempts} | {found.base: found.base_id}
-        for name, ident in (names | dict.fromkeys(map(runner.judge_name, found.attempts))).items():
+        for name, ident in (dict.fromkeys(map(judge.name_for, names)) | names).items():
             # One that the user has renamed is theirs.
             if (sandbox := store.lookup(name)) and ident in (None, sandbox.id):
                 removal.remove(sandbox, purge=ident is None or name == found.base)
@@ -375,8 +372,11 @@ def _prepare(trial: Trial, options: Options) -> None:
         ports_step.unpublish(base, *opened)
     for name in others:
         reconcile.reconcile(base, _for_agent(name, options))
+    scripts = scripts_in(base)
+    scripts.call("make_durable", scripts.guest_path(""))
     snapshot = take_snapshot(base, PREPARED)
     stop_machine(base)
-    shutil.copytree(trees.kept_dir(base), trees.kept_dir(trial))
     trial.base_id, trial.snapshot, trial.repository = base.id, snapshot.id, Workspace.of(base).repositories[0]
-    trial.store()
+    with trees.open_repository(base, trial.repository) as source:
+        results.keep(base, source, [results.original(trial)], [])
+    shutil.copytree(trees.kept_dir(base), trees.kept_dir(trial), copy_function=files.share)

@@ -11,12 +11,14 @@ import msgspec
 
 from sbx.base import events, files, paths
 from sbx.base.errors import NotFoundError, SbxError, UsageError
+from sbx.base.text import one_line
 from sbx.sandbox import store
 from sbx.workspace.record import Repository
 
 State = Literal["queued", "running", "checking", "finished"]
 Ending = Literal["exited", "timeout", "interrupted", "cancelled"]
 Verdict = Literal["passed", "failed", "timeout", "error"]
+Log = Literal["agent", "check", "own_check"]
 
 # The label of the prepared machine's snapshot.
 PREPARED = "prepared"
@@ -32,6 +34,8 @@ class Plan(msgspec.Struct, kw_only=True):
     arguments: list[str] = []
     check: str | None = None
     check_network: bool = False
+    # Whether the check runs before any attempt, to find a broken environment.
+    baseline: bool = True
     # Paths as in a .gitignore, which add to the usual ones.
     protect: list[str] = []
     # In seconds.
@@ -51,7 +55,12 @@ class ActionInfo(msgspec.Struct):
 class Result(msgspec.Struct, kw_only=True):
     """It never changes."""
 
+    # What is accepted.
     commit: str
+    # If `commit` leaves out the user's uncommitted edits, one of the same work with them.
+    with_edits: str | None = None
+    # Where those edits are. None if there were none, or if an earlier release put them in the agent's commit.
+    edits: Literal["left-out", "own-commit"] | None = None
     # The snapshot that the attempt was forked from.
     snapshot: str
     policy_revision: int
@@ -64,6 +73,11 @@ class Result(msgspec.Struct, kw_only=True):
     removed: int
     # The changed paths that the check takes from the original.
     protected: list[str]
+
+    @property
+    def checked(self) -> str:
+        """The commit of the files as the agent left them."""
+        return self.with_edits or self.commit
 
 
 class Attempt(msgspec.Struct, kw_only=True):
@@ -82,11 +96,15 @@ class Attempt(msgspec.Struct, kw_only=True):
     tokens: int | None = None
     result: Result | None = None
     check: Verdict | None = None
+    # Of the result as it is, with its new and changed tests. None if it changed no protected file.
+    own_check: Verdict | None = None
     # Why it waits, or why it has no result or no verdict.
     note: str = ""
 
     def has_succeeded(self, is_checked: bool) -> bool:
-        return self.check == "passed" if is_checked else bool(self.result and self.result.files)
+        if is_checked:
+            return self.check == "passed" and self.own_check in (None, "passed")
+        return bool(self.result and self.result.files)
 
 
 class Trial(files.Document, kw_only=True):
@@ -98,6 +116,7 @@ class Trial(files.Document, kw_only=True):
     arguments: list[str] = []
     check: str | None = None
     check_network: bool = False
+    baseline: Verdict | None = None
     protect: list[str] = []
     timeout: float
     check_timeout: float
@@ -122,10 +141,15 @@ class Trial(files.Document, kw_only=True):
         return self.folder / "runner.lock"
 
     @property
+    def subject(self) -> str:
+        """For the commit of what an agent left uncommitted."""
+        return one_line(self.task.strip().partition("\n")[0], 200)
+
+    @property
     def is_over(self) -> bool:
         return all(each.state == "finished" for each in self.attempts)
 
-    def log(self, number: int, of: Literal["agent", "check"]) -> Path:
+    def log(self, number: int, of: Log) -> Path:
         return self.folder / f"{number}.{of}.log"
 
     def attempt(self, number: int) -> Attempt:
@@ -207,6 +231,8 @@ class TrialInfo(msgspec.Struct, kw_only=True):
     created: float
     task: str
     check: str | None
+    # The check's verdict on the files that the trial began with, if it ran on them.
+    baseline: Verdict | None = None
     # "interrupted": nothing is running it, and `wait` goes on with it. "unprepared" can only be discarded.
     state: Literal["preparing", "unprepared", "running", "interrupted", "finished"]
     attempts: list[Attempt]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+from collections.abc import Iterator
 
 from pathspec import GitIgnoreSpec
 
@@ -10,6 +11,7 @@ from sbx.audit import reader
 from sbx.base.errors import SbxError, UsageError
 from sbx.policy import store as rules
 from sbx.sandbox.record import SandboxRecord
+from sbx.trials import edits
 from sbx.trials.record import Result, Trial
 from sbx.workspace import access, git, trees, work
 from sbx.workspace.clone import pull
@@ -99,10 +101,22 @@ def protection(trial: Trial) -> GitIgnoreSpec:
         ) from None
 
 
-def opened(trial: Trial) -> contextlib.AbstractContextManager[HostRepository]:
+@contextlib.contextmanager
+def opened(trial: Trial) -> Iterator[HostRepository]:
     """The project's repository, with a scratch one that has the trial's commits."""
     assert trial.repository
-    return trees.open_repository(trial, trial.repository)
+    with trees.open_repository(trial, trial.repository) as source:
+        if (start := source.record.start) and not source.scratch.resolve(f"{start}^{{commit}}"):
+            raise SbxError(
+                f"git has pruned {start[:10]}, which this trial of an earlier sbx began with",
+                f"`sbx pull -n {trial.base}-NUMBER` brings an attempt's work from its machine",
+            )
+        yield source
+
+
+def keep(owner: trees.Owner, source: HostRepository, commits: list[str], known: list[str]) -> None:
+    """The user may rewrite and prune any of their commits, so `known` names only what is kept already."""
+    source.pack(f"{trees.kept_dir(owner)}/{source.record.key}/pack/pack", commits, known)
 
 
 def original(trial: Trial) -> str:
@@ -131,7 +145,7 @@ def judged_commit(trial: Trial, source: HostRepository, commit: str) -> str:
 
 
 def export(trial: Trial, sandbox: SandboxRecord) -> Result:
-    assert trial.repository and trial.snapshot
+    assert trial.snapshot
     scripts = access.scripts_of(sandbox, timeout=_EXPORT_TIMEOUT)
     with work.fetched(sandbox, Workspace.of(sandbox), scripts) as works:
         if changed := [each.source.record.path for each in works[1:] if each.changes]:
@@ -139,16 +153,18 @@ def export(trial: Trial, sandbox: SandboxRecord) -> Result:
                 f"it changed the submodule {changed[0]}, which one commit cannot hold",
                 f"`sbx pull -n {sandbox.name}` brings its work",
             )
-        source, commit = works[0].source, pull.as_commit(works, sandbox)
-        # The user's branches can go while the trial is kept, so only what the trial builds on is left out.
-        known = [original(trial)]
-        source.pack(f"{trees.kept_dir(trial)}/{trial.repository.key}/pack/pack", [commit], known)
-        pull.fetch_large_files(source, [commit], scripts)
-        counts = trees.line_counts(source.scratch, original(trial), commit)
-        protected = list(protected_changes(trial, source, commit))[:_MAX_LISTED]
+        source, checked = works[0].source, pull.as_commit(works, sandbox)
+        commit, has_edits = edits.set_apart(works[0], checked, trial.subject, trial.created)
+        is_left_out = bool(works[0].carried) and not has_edits
+        keep(trial, source, [commit, checked], [original(trial)])
+        pull.fetch_large_files(source, [commit, checked], scripts)
+        counts = trees.line_counts(source.scratch, original(trial), checked)
+        protected = list(protected_changes(trial, source, checked))[:_MAX_LISTED]
     policy, (last,) = rules.load(sandbox), reader.records(sandbox.id, last=1)
     return Result(
         commit=commit,
+        with_edits=checked if is_left_out else None,
+        edits="left-out" if is_left_out else "own-commit" if has_edits else None,
         snapshot=trial.snapshot,
         policy_revision=policy.revision,
         policy_digest=policy.digest,

@@ -11,8 +11,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -23,38 +23,29 @@ from sbx.base import files, paths
 from sbx.base.errors import SbxError, explain
 from sbx.base.process import Process
 from sbx.base.text import one_line
-from sbx.lifecycle import inheritance, reconcile, removal
+from sbx.lifecycle import removal
 from sbx.policy.store import set_rules
+from sbx.programs import activity
 from sbx.proxy.step import authority_path
 from sbx.sandbox import sessions, store
 from sbx.sandbox.record import SandboxRecord
-from sbx.sandbox.setup import RUN_COMMAND, Container, GuestHooks
+from sbx.sandbox.setup import Container, GuestHooks
 from sbx.secrets import bindings, grants
-from sbx.trials import record, results
-from sbx.trials.record import Attempt, Trial, Verdict
+from sbx.trials import judge, record, results
+from sbx.trials.record import Attempt, Log, Result, Trial, Verdict
 from sbx.vm import host
 from sbx.vm.calls import force_stop, user_programs
 from sbx.vm.status import state_of
-from sbx.workspace.clone import seed
-from sbx.workspace.guest_commands import scripts_in
 from sbx.workspace.record import Workspace
 
 log = logging.getLogger("sbx.runner")
 
 _LABEL = "attempt"
-_MAX_LOG = 8 << 20
 _PID = "runner.pid"
 _RECONNECTS = 3
 _URGENCY = ("running", "checking", "queued")
 # Seconds past the time limit after which an attempt's machine is stopped, whatever it says.
 _OVERTIME = 300
-# Counting denials and tokens reads the whole trail, so a long one is counted less often.
-_COUNTING_SHARE = 0.02
-_Restriction = Callable[[SandboxRecord], None]
-
-
-def judge_name(attempt: Attempt) -> str:
-    return f"{attempt.sandbox}-check"
 
 
 def _drop_agents(child: SandboxRecord, but: str | None) -> None:
@@ -123,26 +114,6 @@ def _has_room(trial: Trial, attempt: Attempt, running: int) -> bool:
     return fits
 
 
-def activity(sandbox_id: str) -> dict[str, Any]:
-    needless, denials, tokens = profile.needless_requests(), 0, 0
-    for each in reader.records(sandbox_id, ["egress", "egress-result", "mcp"]):
-        tokens += each.get("tokens", 0)
-        is_held = each.get("approval") or each.get("rule") == "held"
-        is_needless = f"{each.get('host')}{each.get('path')}" in needless
-        if each.get("decision") == "deny" and not (is_held or is_needless):
-            denials += each.get("count", 1)
-    return {"denials": denials, "tokens": tokens or None}
-
-
-def _append(file: IO[bytes], data: bytes) -> None:
-    """The end matters most, so a log that is full starts again."""
-    if file.tell() + len(data) > _MAX_LOG:
-        file.seek(0)
-        file.truncate()
-    file.write(data)
-    file.flush()
-
-
 class _Worker:
     def __init__(self, trial: Trial, attempt: Attempt) -> None:
         self._trial, self._attempt = trial, attempt
@@ -157,15 +128,17 @@ class _Worker:
     def run(self) -> None:
         try:
             if self._attempt.state == "queued":
-                sandbox = self._fork(self._attempt.sandbox, self._restrict_attempt, grant=True)
+                sandbox = judge.fork(self._trial, self._attempt.sandbox, self._restrict, grant=True)
                 self._update(state="running", sandbox_id=sandbox.id, started=time.time(), note="")
             if self._attempt.state == "running":
                 self._work(store.require(self._attempt.sandbox_id))
             _stop(self._attempt)
+            self._count()
             assert self._attempt.result
-            is_due = self._trial.check and self._attempt.result.files
             self._update(note="")
-            self._update(state="finished", check=self._judge(self._attempt.result.commit) if is_due else None)
+            is_due = self._trial.check and self._attempt.result.files
+            verdicts = self._verdicts(self._attempt.result) if is_due else {}
+            self._update(state="finished", **verdicts)
         except Exception as error:
             problem = explain(error)
             log.error("attempt %d: %s", self._attempt.number, error, exc_info=not problem)
@@ -177,32 +150,15 @@ class _Worker:
                 state="finished", check=verdict, note=one_line(why), ended=self._attempt.ended or time.time()
             )
 
-    def _fork(
-        self, name: str, restrict: _Restriction, grant: bool, owner: contextlib.ExitStack | None = None
-    ) -> SandboxRecord:
-        """With an `owner`, the child goes when that closes."""
-        trial = self._trial
-        if left := store.lookup(name):  # by a runner that died
-            removal.remove(left, purge=True)
+    def _count(self) -> None:
+        """The supervisor stores its totals in batches, and for the last time when the machine stops."""
+        if sandbox := store.lookup(self._attempt.sandbox_id or ""):
+            seen = activity.current(sandbox)
+            self._update(denials=seen.denials, tokens=seen.tokens or None)
 
-        def held(child: SandboxRecord) -> None:
-            child.holds_writes = True
-            restrict(child)
-
-        if not (base := store.lookup(trial.base_id or trial.base)):
-            raise SbxError(f'the prepared sandbox "{trial.base}" is gone', "discard the trial, and try again")
-        while not host.has_memory_for(base.memory // 4):
-            time.sleep(1)
-        # By its id, in case the user has taken another snapshot with that label.
-        ((child, error),) = reconcile.fork(
-            base, [name], trial.snapshot, grant, owner, share_memory=True, restrict=held
-        )
-        if error:
-            raise error
-        return child
-
-    def _restrict_attempt(self, child: SandboxRecord) -> None:
+    def _restrict(self, child: SandboxRecord) -> None:
         """It has the prepared machine's grants, and no other agent's key."""
+        child.holds_writes = True
         _drop_agents(child, but=self._attempt.agent)
         child.agent = self._attempt.agent
         if key := records.prepared(child)[self._attempt.agent].key:
@@ -211,19 +167,20 @@ class _Worker:
         if not (GuestHooks.file(child).exists() or Container.of(child).source):
             authority_path(child).unlink(missing_ok=True)
         with Workspace.editing(child) as workspace:
-            workspace.subject = one_line(self._trial.task.strip().partition("\n")[0], 200)
-
-    def _restrict_judge(self, child: SandboxRecord) -> None:
-        """It has no secret and no MCP server."""
-        inheritance.cut_off(child, self._trial.check_network)
+            workspace.subject = self._trial.subject
 
     def _work(self, sandbox: SandboxRecord) -> None:
         if not self._attempt.ending:
             ended = self._await_agent(sandbox)
             ending = "interrupted" if not ended else "timeout" if ended.reason == "timeout" else "exited"
             self._update(ending=ending, status=ended.status if ended else None, ended=time.time())
-        result = results.export(self._trial, sandbox)
-        self._update(state="checking", result=result, **activity(sandbox.id))
+        try:
+            result = results.export(self._trial, sandbox)
+        except SbxError as error:  # its machine may have been killed just now, and then boots again
+            log.warning("attempt %d: %s", self._attempt.number, error.message)
+            _stop(self._attempt)
+            result = results.export(self._trial, sandbox)
+        self._update(state="checking", result=result)
 
     def _start_agent(self, sandbox: SandboxRecord) -> None:
         trial, name = self._trial, self._attempt.agent
@@ -236,7 +193,7 @@ class _Worker:
         spec = sessions.ExecSpec(
             argv, sandbox.guest_root, env=env, timeout=trial.timeout, detach=True, label=_LABEL
         )
-        spec.is_run = spec.inside = True
+        spec.is_run, spec.inside, spec.counts_sleep = True, True, False
         sessions.exec_program(sandbox, spec)
 
     def _await_agent(self, sandbox: SandboxRecord) -> sessions.Exit | None:
@@ -254,41 +211,37 @@ class _Worker:
         return None
 
     def _follow(self, sandbox: SandboxRecord, session: str) -> None:
-        start, next_count = 0, 0.0
+        start, limit = 0, time.monotonic() + self._trial.timeout + _OVERTIME
         with self._trial.log(self._attempt.number, "agent").open("wb") as file:
             while True:
                 piece = sessions.read_output(sandbox, session, start, wait=True)
-                _append(file, piece.data)
+                judge.append(file, piece.data)
                 if piece.ended:
                     return
                 start = piece.end
-                if (began := time.monotonic()) >= next_count:
-                    self._update(**activity(sandbox.id))
-                    next_count = began + (time.monotonic() - began) / _COUNTING_SHARE
+                self._count()
                 # The guest's word that it still runs is not enough.
-                if time.time() > (self._attempt.started or 0) + self._trial.timeout + _OVERTIME:
+                if time.monotonic() > limit:
                     force_stop(sandbox)
                     return
                 time.sleep(1)
 
-    def _judge(self, commit: str) -> Verdict:
+    def _verdicts(self, result: Result) -> dict[str, Verdict]:
+        """Each run has a fork of its own, since the result's code could prepare the machine for the next."""
+        with results.opened(self._trial) as source:
+            protected = results.judged_commit(self._trial, source, result.checked)
+            results.keep(self._trial, source, [protected], [result.checked])
+        verdicts = {"check": self._verdict(protected, "check")}
+        if protected != result.checked:
+            verdicts["own_check"] = self._verdict(result.checked, "own_check")
+        return verdicts
+
+    def _verdict(self, commit: str, of: Log) -> Verdict:
         trial, attempt = self._trial, self._attempt
-        with contextlib.ExitStack() as owner:
-            judge = self._fork(judge_name(attempt), self._restrict_judge, trial.check_network, owner)
-            owner.callback(removal.remove, judge, purge=True)
-            with results.opened(trial) as source:
-                scripts = scripts_in(judge, timeout=trial.check_timeout)
-                seed.check_out(source, scripts, results.judged_commit(trial, source, commit))
-            argv = ["sh", "-c", f"exec {RUN_COMMAND} 2>&1", "check", trial.check or ""]
-            spec = sessions.ExecSpec(argv, judge.guest_root, timeout=trial.check_timeout, inside=True)
-            with (
-                trial.log(attempt.number, "check").open("wb") as file,
-                sessions.AttachedSession(*sessions.exec_program.open(judge, spec)) as session,
-            ):
-                ended = session.relay(sessions.Input.of(b""), lambda _, data: _append(file, data))
-        if ended.status and not trial.check_network and any(reader.records(judge.id, ["egress"], last=1)):
+        checked = judge.run(trial, attempt.sandbox, commit, trial.log(attempt.number, of))
+        if checked.wanted and not trial.check_network:
             self._update(note="the check wanted the network: see --check-network")
-        return "timeout" if ended.reason == "timeout" else "failed" if ended.status else "passed"
+        return checked.verdict
 
 
 def _session(sandbox: SandboxRecord) -> sessions.SessionInfo | None:
@@ -307,8 +260,8 @@ def cancel(trial: Trial) -> None:
     with stopped(trial), record.editing(trial.id) as stored:
         for attempt in (each for each in stored.attempts if each.state != "finished"):
             _stop(attempt)
-            if judge := store.lookup(judge_name(attempt)):
-                removal.remove(judge, purge=True)
+            if left := store.lookup(judge.name_for(attempt.sandbox)):
+                removal.remove(left, purge=True)
             attempt.state, attempt.ending, attempt.note = "finished", attempt.ending or "cancelled", ""
             attempt.ended = attempt.ended or (time.time() if attempt.started else None)
 

@@ -10,7 +10,7 @@ import pytest
 from sbx import Client, Plan
 from sbx.base.process import Process
 from tests.support.cli import using, wait_for
-from tests.support.machines import listed, records, supervisor_of
+from tests.support.machines import listed, qemu_of, records, supervisor_of
 from tests.support.mcp import real
 from tests.support.screen import Window
 from tests.support.trials import FIX, FIXED, PUSH, TOKEN, by_attempt, world_of
@@ -64,6 +64,7 @@ def try_command(world, count, *flags):
         count,
         *granted,
         *flags,
+        "--no-baseline",  # the check asks for the network on purpose
         "--check",
         CHECK,
         by_attempt(*world.scripts),
@@ -75,7 +76,8 @@ def world(project):
     """After a trial of the first two."""
     project.sbx(*try_command(project, 2, "-j", 1))
     project.trial = project.sbx.json("try", "wait")
-    assert [each["check"] for each in project.trial["attempts"]] == ["passed", "failed"]
+    verdicts = [(each["check"], each["own_check"]) for each in project.trial["attempts"]]
+    assert verdicts == [("passed", None), ("failed", "passed")]
     return project
 
 
@@ -191,6 +193,47 @@ def test_discard_leaves_only_the_branch(world):
     assert sbx.json("ls") == sbx.json("try", "ls", "--all") == [] and len(sbx.json("ls", "--trash")) == 2
     sbx.git("fsck", "--no-dangling")
     assert sbx.git("log", "-1", "--format=%s", branch) == "Fix"
+    assert sbx.git("diff", "--name-only", "HEAD", branch) == "dates.py"
+
+
+@pytest.mark.slow
+def test_a_broken_check_stops_the_trial_before_any_attempt(sbx):
+    sbx.init_repository()
+    command = ("try", "--agent", "shell", "--preset", "locked", "--check")
+    for check, said in [
+        ("python3 -m no_runner", "| /usr/bin/python3: No module named no_runner"),
+        ("curl -sSf https://api.example.test", "wanted api.example.test"),
+    ]:
+        done = sbx(*command, check, "touch won", check=False)
+        assert done.returncode and said in done.stderr and "--no-baseline" in done.stderr
+        assert sbx.json("ls") == sbx.json("try", "ls", "--all") == []
+
+
+@pytest.mark.slow
+def test_commits_outlive_qemu_and_a_pruned_start_and_a_failing_new_test_counts(sbx):
+    with world_of(sbx):
+        (sbx.project / "README.md").write_text("not committed yet\n")
+        task = f"{FIX}; echo 'assert False' >tests/test_new.py; git add .; git commit -qm Fix"
+        task += "; echo ready; sleep 999"
+        check = 'for each in tests/*.py; do python3 -Bc "$(cat $each)"; done; grep -q 7 dates.py'
+        ident = sbx("try", "-d", "--agent", "shell", "--check", check, task).stdout.strip()
+        log = sbx.data / "trials" / ident / "1.agent.log"
+        sbx.git("commit", "-q", "--amend", "-m", "Amended")
+        sbx.git("reflog", "expire", "--expire=now", "--all")
+        sbx.git("gc", "-q", "--prune=now")
+        name = sbx.json("try", "ls")["attempts"][0]["sandbox"]
+        wait_for(lambda: log.exists() and b"ready" in log.read_bytes(), 900)
+        os.kill(qemu_of(sbx, name).pid, signal.SIGKILL)
+        done = sbx("try", "wait", "--json", check=False)
+        trial = json.loads(done.stdout)
+        (attempt,) = trial["attempts"]
+        assert (done.returncode, trial["baseline"], attempt["ending"]) == (1, "failed", "interrupted")
+        assert (attempt["check"], attempt["own_check"]) == ("passed", "failed")
+        assert "AssertionError" in sbx("try", "show", 1).stdout
+        assert "with its own tests" in sbx("try", "accept", 1, check=False).stderr
+        assert "git rebase --onto" in sbx("try", "accept", 1, "--force", "--branch", "fix").stderr
+        assert sbx.git("log", "-2", "--format=%s", "fix").splitlines() == ["Fix", "Count days"]
+        assert sbx.git("diff", "--name-only", "HEAD", "fix").split() == ["dates.py", "tests/test_new.py"]
 
 
 @pytest.mark.slow

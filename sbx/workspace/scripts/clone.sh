@@ -118,6 +118,22 @@ job_check_out() {
     git update-ref HEAD "$wanted"
 }
 
+# From now on, a commit is on the disk when git returns, so that it survives the machine being killed.
+job_make_durable() {
+    enter "$1"
+    git config core.fsync all
+    # Git does not sync the folder in which it renames a ref.
+    chattr -R +D "$git_dir/refs" 2>/dev/null || true
+    # Working files that were lost would look like edits that take the commit back.
+    hook=$git_dir/hooks/reference-transaction
+    if [[ ! -e $hook ]]; then
+        mkdir -p "${hook%/*}"
+        printf '%s\n' '#!/bin/sh' 'cat >/dev/null' '[ "$1" != committed ] || sync -f .' >"$hook"
+        chmod +x "$hook"
+    fi
+    sync -f .
+}
+
 # Prints the commits and tags that need not be sent again.
 job_tips() {
     enter "$1"
