@@ -219,5 +219,5 @@ def remove(
     for name in dict.fromkeys(tasks):
         kept = api.tasks.remove(name, force=force)
         output.notice(
-            f'The task "{name}" is removed.' + (f" Its work is on the branch {kept}." if kept else "")
+            f'The task "{name}" is removed.' + (f" Its work is kept on {some(kept, 10)}." if kept else "")
         )

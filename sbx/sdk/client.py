@@ -203,8 +203,8 @@ class Task:
         found = self._call(api.tasks.find, self.name, self._project)
         return Client(self._client._on_event, host=found.host).get(found.sandbox_id)
 
-    def remove(self, *, force: bool = False) -> str | None:
-        """Returns its branch, if that has work which has not landed."""
+    def remove(self, *, force: bool = False) -> list[str]:
+        """Returns the branches that are kept, for work that has not landed."""
         return self._call(api.tasks.remove, self.name, self._project, force=force)
 
 

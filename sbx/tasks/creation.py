@@ -109,12 +109,12 @@ def _planned(project: str, name: str, prompt: str | None, options: Options, base
         is_synced=host == remotes.LOCAL and wanted != "clone",
         options={key: getattr(options, key) for key in _FOR_CHECKS},
     )
-    for ref in real.line("for-each-ref", "--format=%(refname)", "refs/heads/sbx").split():
-        if ref == "refs/heads/sbx" or f"{ref}/".startswith(f"refs/heads/{task.branch}/"):
-            raise AlreadyExistsError(
-                f"the branch {ref.removeprefix('refs/heads/')} is in the way of {task.branch}",
-                "choose another name, or rename that branch with `git branch -m`",
-            )
+    # A task may move and delete all of these, so none can be left from an earlier one.
+    if taken := ["sbx"] if real.resolve("refs/heads/sbx") else list(removal.branches_of(task, real)):
+        raise AlreadyExistsError(
+            f"the branch {taken[0]} is in the way of {task.branch}",
+            "choose another name, or rename that branch with `git branch -m`",
+        )
     if os.path.lexists(task.worktree):
         raise AlreadyExistsError(f"{task.worktree} is in the way", "move it away, or choose another name")
     return task

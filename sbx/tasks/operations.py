@@ -296,8 +296,8 @@ def tell_agent(refused: Landed, project: Path | None = None) -> None:
     landing.send_back(find(refused.name, project), refused)
 
 
-def remove(name: str, project: Path | None = None, *, force: bool = False) -> str | None:
-    """Returns its branch if that is kept, for work that has not landed. The sandbox goes to the trash.
+def remove(name: str, project: Path | None = None, *, force: bool = False) -> list[str]:
+    """Returns the branches that are kept, for work that has not landed. The sandbox goes to the trash.
 
     Raises UnsavedWorkError if the sandbox has work that the branch cannot hold, unless that is forced.
     """

@@ -25,15 +25,15 @@ def discard_unfinished(task: Task) -> None:
         if own and own.project in ("", task.worktree):
             lifecycle.remove(own.id, force=True)
     worktrees.remove(task.project, task.worktree)
-    _delete_branch(task, task.base)
+    _delete_branch(task, task.branch, task.base)
     _forget(task)
 
 
-def remove(task: Task, force: bool) -> str | None:
-    """Returns the branch that is kept, if any. Hold the task's lock."""
+def remove(task: Task, force: bool) -> list[str]:
+    """Returns the branches that are kept. Hold the task's lock."""
     if not task.sandbox_id:
         discard_unfinished(task)
-        return None
+        return []
     check.clean_up(task)
     has_files = task.is_synced and os.path.lexists(task.worktree)
     if has_files and not os.path.lexists(f"{git.git_dir_of(task.worktree)}/HEAD"):
@@ -56,13 +56,22 @@ def remove(task: Task, force: bool) -> str | None:
             _keep_on_branch(task, done)
     worktrees.remove(task.project, task.worktree)
     real = git.Git(git.git_dir_of(task.project) or "/dev/null")
-    tip = real.resolve(f"refs/heads/{task.branch}")
-    if tip and (
-        tip == task.base or real.is_ancestor(tip, f"refs/heads/{task.target}") or _has_landed(task, real, tip)
-    ):
-        _delete_branch(task, tip)
+    branches = branches_of(task, real)
+    landed = [tip for tip in branches.values() if _has_landed(task, real, tip)]
+    for branch, tip in branches.items():
+        if any(real.is_ancestor(tip, each) for each in (task.base, f"refs/heads/{task.target}", *landed)):
+            _delete_branch(task, branch, tip)
     _forget(task)
-    return task.branch if real.resolve(f"refs/heads/{task.branch}") else None
+    return list(branches_of(task, real))
+
+
+def branches_of(task: Task, real: git.Git) -> dict[str, str]:
+    """The tip of its branch, and of each further one that its agent made."""
+    own = f"refs/heads/{task.branch}"
+    listed = real.maybe(
+        "for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", own, f"{own}+*", f"{own}+*/**"
+    )
+    return dict(line.split(" ") for line in (listed or "").split("\n") if line)
 
 
 def _has_landed(task: Task, real: git.Git, tip: str) -> bool:
@@ -98,9 +107,9 @@ def _keep_on_branch(task: Task, done: Work) -> None:
         pull.add_branch(done.source, ref, tip, "sbx task rm", old or "")
 
 
-def _delete_branch(task: Task, expected: str) -> None:
+def _delete_branch(task: Task, branch: str, expected: str) -> None:
     """Unless it has moved, or the user has it checked out."""
-    real, ref = git.Git(git.git_dir_of(task.project) or "/dev/null"), f"refs/heads/{task.branch}"
+    real, ref = git.Git(git.git_dir_of(task.project) or "/dev/null"), f"refs/heads/{branch}"
     if f"branch {ref}" not in (real.maybe("worktree", "list", "--porcelain") or "").split("\n"):
         real.attempt("update-ref", "-d", ref, expected)
 

@@ -97,7 +97,7 @@ def test_the_checked_commit_lands_beside_the_users_edits_and_undo_takes_it_back(
     api.undo.undo(None)
     assert shop.state() == before and api.tasks.info("login").state != "landed"
     assert shop.land().outcome == "landed"
-    assert api.tasks.remove("login") is None
+    assert api.tasks.remove("login") == []
 
 
 def test_a_conflict_or_a_failed_check_changes_nothing(shop):
@@ -106,7 +106,7 @@ def test_a_conflict_or_a_failed_check_changes_nothing(shop):
     shop.user("sed -i 1s/.*/user/ list; save user")
     refusal = shop.refuses("conflicts with main")
     assert isinstance(refusal, ConflictError) and refusal.result.conflicts == ["list"]
-    assert api.tasks.remove("login") == "sbx/login"
+    assert api.tasks.remove("login") == ["sbx/login"]
 
 
 @pytest.mark.parametrize(

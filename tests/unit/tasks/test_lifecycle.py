@@ -107,7 +107,9 @@ def test_bad_input_makes_nothing(project, how, said):
     assert (api.tasks.names(), project.git("branch", "--format=%(refname:short)")) == ([], "main")
 
 
-@pytest.mark.parametrize("branch", ["sbx", "sbx/login", "sbx/login/old"])
+@pytest.mark.parametrize(
+    "branch", ["sbx", "sbx/login", "sbx/login/old", "sbx/login+old", "sbx/login+fix/old"]
+)
 def test_a_branch_of_the_users_is_never_taken_over(project, branch):
     project.git("branch", branch)
     with pytest.raises(AlreadyExistsError, match="in the way"):
@@ -142,6 +144,7 @@ def killed_at(step, action):
     return os.WIFSIGNALED(os.waitpid(child, 0)[1])
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_new_is_completed_by_repeating_it(project):
     step = 0
     while killed_at(step, new):
@@ -152,7 +155,7 @@ def test_a_kill_at_any_step_of_new_is_completed_by_repeating_it(project):
         assert project.git("status", "--porcelain", "--branch", cwd=task.worktree) == "## sbx/login"
         assert [each.name for each in store.scan()[0]] == ["shop-login"]
         assert project.prompts.read_text() == "Add a login page\n"
-        assert api.tasks.remove("login") is None
+        assert api.tasks.remove("login") == []
         project.prompts.write_text("")
         step += 1
     assert step > 15
@@ -188,9 +191,16 @@ def test_rm_deletes_a_branch_only_if_the_target_has_its_work(project):
     merged, idle = new("merged"), new("idle")
     work(project, merged, "echo a >a && git add a && git commit -qm A")
     project.git("merge", "-q", "sbx/merged")
-    assert [api.tasks.remove(each.name) for each in (merged, idle)] == [None, None]
+    assert [api.tasks.remove(each.name) for each in (merged, idle)] == [[], []]
     assert project.git("branch", "--format=%(refname:short)") == "main"
     assert len(project.git("worktree", "list").splitlines()) == 1
+
+
+def test_rm_keeps_only_those_of_the_agents_own_branches_that_have_work(project):
+    task = new()
+    work(project, task, "git branch sbx/login+empty && git checkout -qb sbx/login+fix/dates")
+    work(project, task, "git commit -qm Fix --allow-empty && git checkout -q sbx/login")
+    assert api.tasks.remove("login") == ["sbx/login+fix/dates"]
 
 
 def test_rm_keeps_commits_that_left_the_branch(project):
@@ -241,4 +251,4 @@ def test_a_task_without_its_sandbox_says_how_to_go_on(project):
     assert (api.tasks.info("login").machine, api.tasks.info("login").added) == ("gone", 1)
     with pytest.raises(SbxError, match="was removed"):
         api.tasks.find("login")
-    assert api.tasks.remove("login") == "sbx/login"
+    assert api.tasks.remove("login") == ["sbx/login"]
