@@ -76,7 +76,7 @@ class PageService(Service):
         self._monitor.touch()
 
     @answers(pages.await_servers)
-    async def servers(self, known: list[int] | None) -> list[int]:
+    async def servers(self, known: list[int] | None) -> pages.Servers:
         return await self.context.guest.ask(
             pages.Servers, "await_servers", timeout=None, quiet=True, known=known, most=pages.MAX_PAGES
         )
