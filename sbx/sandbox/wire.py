@@ -20,7 +20,7 @@ from sbx.channel import packets
 
 # Increase it when a call changes so that the other side would misread it. A supervisor that receives another
 # number exits, and the client starts one of its own version, which adopts the running machine.
-PROTOCOL = 8
+PROTOCOL = 9
 
 
 class Request(msgspec.Struct):

@@ -11,6 +11,7 @@ from sbx.base.errors import NotRunningError, SbxError
 from sbx.config.settings import Settings
 from sbx.sandbox import wire
 from sbx.sandbox.client import SUPERVISOR_CALLS, on_supervisor
+from sbx.sandbox.sessions import ExecSpec
 from sbx.supervisor.calls import Supervisor
 from sbx.vm.service import Context
 from tests.support.cli import REPOSITORY
@@ -49,6 +50,11 @@ def test_a_released_supervisor_reads_the_request_and_is_understood_when_it_leave
     for code in ({}, {"code": "not_running"}):
         said = json.dumps({"message": "no", "hint": "sbx start", "leaving": True} | code).encode()
         assert type(wire.decode(said, SbxError)) is NotRunningError
+
+
+def test_a_new_field_of_exec_comes_with_a_new_protocol():
+    """A supervisor that runs through an upgrade refuses a field that it lacks, and so every command."""
+    assert (wire.PROTOCOL, len(ExecSpec.__struct_fields__)) == (9, 12)
 
 
 def test_the_client_imports_neither_asyncio_nor_the_supervisor():
