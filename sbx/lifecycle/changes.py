@@ -138,9 +138,12 @@ def _move(sandbox: SandboxRecord, project: str) -> None:
         booted.dependencies = list(map(moved, booted.dependencies))
     if (trusted := trust.load(Path(old))) and not trust.load(Path(project)):
         trust.save(Path(project), trusted)
-    for worktree in (each for each in store.grantees() if each.checkout == old):
+    for worktree in (
+        each for each in store.grantees() if old in (each.checkout, each.task and each.task.project)
+    ):
         with store.editing(worktree) as record:
-            record.checkout = project
+            if record.checkout == old:
+                record.checkout = project
             if record.task and record.task.project == old:
                 record.task = replace(record.task, project=project)
     Store(old).follow(project)
