@@ -27,6 +27,7 @@ from sbx.sandbox import remotes
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Container, GuestHooks
 from sbx.sandbox.step import Change, Step
+from sbx.secrets.grants import SigningGrant
 from sbx.tree import nofollow
 from sbx.vm.calls import replace_state, save_set_up
 from sbx.workspace import boot_settings, git
@@ -49,6 +50,8 @@ class Products(files.Document):
     # What `_origin` gave for the sandbox that saved it, and the tag of its sync.
     origin: list[str] = []
     tag: str | None = None
+    # Whether git in its guest may be set to sign.
+    signs: bool = False
 
 
 def set_ups_dir() -> Path:
@@ -93,20 +96,21 @@ class WarmStep(Step):
             events.notice(f"The set-up is not saved for the next sandbox, since it can read {why}.")
             return
         change.inputs = _inputs(sandbox)
-        folder = change.saved_set_up = _place(sandbox, change.inputs)
+        places = _places(sandbox, change.inputs)
         if change.spec.cache is False:
-            shutil.rmtree(folder.parent, ignore_errors=True)
-            change.saved_set_up = None
+            for each in places:
+                shutil.rmtree(each.parent, ignore_errors=True)
             return
-        if sandbox.task and not _is_fresh(folder):
+        own = change.saved_set_up = places[0]
+        if sandbox.task and not _is_fresh(own):
             # What the user has allowed the project since its set-up is no reason to run that again.
-            earlier = _place(sandbox, change.inputs, _rules_at_first(change))
-            folder = change.saved_set_up = earlier if _is_fresh(earlier) else folder
-        if not _is_fresh(folder):
-            _take_turn(change, folder)
-        if _is_fresh(folder):
+            places += _places(sandbox, change.inputs, _rules_at_first(change))
+        if not any(map(_is_fresh, places)):
+            _take_turn(change, own)
+        if found := next(filter(_is_fresh, places), None):
             change.set_up_lock.close()
-            change.is_warm = _start_from(sandbox, folder)
+            if _start_from(sandbox, found):
+                change.is_warm, change.saved_set_up = True, found
 
 
 def _take_turn(change: Change, folder: Path) -> None:
@@ -154,6 +158,8 @@ def _start_from(sandbox: SandboxRecord, folder: Path) -> bool:
     # The guest of another saver would keep that folder's files, since the sync knows only this one's tag.
     if Products.load_or_new(folder / Products.NAME) != products:
         raise SbxError("the project's saved set-up was replaced just now", "try again")
+    if products.signs and not (sandbox.task or SigningGrant.holder_for(sandbox)):
+        SigningGrant().store(sandbox)  # an empty grant resets git's settings, as in a fork
     boot_settings.decide(sandbox, load_settings())
     note(sandbox, "lifecycle", event="warm", inputs=folder.name)
     events.notice("Starting from the project's saved set-up. --no-cache sets it up anew.")
@@ -170,7 +176,7 @@ def _origin(sandbox: SandboxRecord) -> list[str]:
 def _may_save(sandbox: SandboxRecord) -> bool:
     """Not from files that a task's agent wrote. The next check would start from that."""
     if sandbox.task:
-        return not (sandbox.task.is_check or sandbox.task.is_stacked)
+        return not (sandbox.task.is_check or sandbox.task.is_foreign)
     return not Path(sandbox.project).is_relative_to(paths.worktrees_dir())
 
 
@@ -217,7 +223,20 @@ def _rules_at_first(change: Change) -> list[Rule]:
     ]
 
 
-def _place(sandbox: SandboxRecord, inputs: dict[str, str], with_rules: list[Rule] | None = None) -> Path:
+def _owners(sandbox: SandboxRecord) -> list[str]:
+    """The folders whose set-ups it may start from. What it saves belongs to the first.
+
+    A worktree may hold an agent's or a stranger's code, so the main checkout never starts from its set-up.
+    """
+    main = f"{remotes.client_folder(sandbox.project) or ''}{sandbox.guest_path or sandbox.project}"
+    if sandbox.task:
+        return [main, sandbox.users_folders[0]]
+    return [sandbox.project, main] if (remotes.origin_of(sandbox.project) or sandbox).checkout else [main]
+
+
+def _places(
+    sandbox: SandboxRecord, inputs: dict[str, str], with_rules: list[Rule] | None = None
+) -> list[Path]:
     from sbx.vm import domain
 
     settings = load_settings()
@@ -233,11 +252,11 @@ def _place(sandbox: SandboxRecord, inputs: dict[str, str], with_rules: list[Rule
         (sandbox.env, hooks.packages, hooks.setup, source, policy.presets, sorted(opened)),
         sandbox.include,
         boot_settings.wanted(sandbox, settings),
+        sandbox.guest_root,
         inputs,
     ]
-    # Worktrees that the guest has at one path share a folder. Those of another machine have their own.
-    project = f"{remotes.client_folder(sandbox.project) or ''}{sandbox.guest_path or sandbox.project}"
-    return set_ups_dir() / name_of(project) / hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    digest = hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    return [set_ups_dir() / name_of(each) / digest for each in _owners(sandbox)]
 
 
 def mark_done(change: Change) -> None:
@@ -274,7 +293,10 @@ def _products(sandbox: SandboxRecord) -> Products:
         changed = changes_since(sandbox.project, sandbox.id, sandbox.created or 0).files
         written = (each.path for each in changed if os.path.lexists(f"{sandbox.project}/{each.path}"))
     origin = _origin(sandbox) if sandbox.workspace == "sync" else []
-    return Products(paths=list(filter(nofollow.is_utf8, written)), origin=origin, tag=sandbox.id[:8])
+    signs = SigningGrant.holder_for(sandbox) is not None
+    return Products(
+        paths=list(filter(nofollow.is_utf8, written)), origin=origin, tag=sandbox.id[:8], signs=signs
+    )
 
 
 def save(change: Change) -> None:
@@ -285,7 +307,7 @@ def save(change: Change) -> None:
     try:
         # It may have added some itself, such as a first lock file, and the next sandbox will find those.
         if sandbox.is_live and (now := _inputs(sandbox)).items() > change.inputs.items():
-            folder = _place(sandbox, now)
+            folder = _places(sandbox, now)[0]
         with writing(folder) as draft:
             if not (why := _private_use(sandbox)):
                 events.notice("Saving the set-up, for this project's next sandbox")

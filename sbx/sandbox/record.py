@@ -48,8 +48,8 @@ class TaskRef(msgspec.Struct, frozen=True):
     project: str
     # Whether it checks the task's work before that lands. No agent runs in it, but an agent wrote its files.
     is_check: bool = False
-    # Whether it starts from another task's branch, which an agent wrote.
-    is_stacked: bool = False
+    # Whether it starts from a commit that the main checkout lacks. Another task's agent may have made it.
+    is_foreign: bool = False
 
 
 class SandboxRecord(Document, kw_only=True):

@@ -134,6 +134,11 @@ def _start(real: Git, base: str | None) -> tuple[str, str | None]:
     return commit, target and target.removeprefix("refs/heads/")
 
 
+def _is_foreign(task: Task) -> bool:
+    main = worktrees.repository_at(store.checkout_for(task.project) or task.project)
+    return (task.target or "").startswith("sbx/") or not main.is_ancestor(task.base, "HEAD")
+
+
 def _make(task: Task, options: Options) -> Task:
     paths.private(task.folder)
     task.store()
@@ -148,7 +153,7 @@ def _make(task: Task, options: Options) -> Task:
             task.sandbox,
             wanted,
             project=Path(task.worktree),
-            task=TaskRef(task.name, task.project, is_stacked=(task.target or "").startswith("sbx/")),
+            task=TaskRef(task.name, task.project, is_foreign=_is_foreign(task)),
         )
     except BaseException as error:
         if isinstance(error, CannotSyncError):

@@ -1,21 +1,27 @@
 """What linked worktrees, tasks and checks share with the project, and what they do not."""
 
+import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from sbx.base import events
 from sbx.base.errors import SbxError
 from sbx.config.options import Options
+from sbx.environment import setups
 from sbx.lifecycle.reconcile import reconcile
 from sbx.policy import store as rules
 from sbx.ports.record import published
 from sbx.project.applied import Applied
+from sbx.proxy.step import authority_path
 from sbx.sandbox import store
 from sbx.sandbox.record import Mount, TaskRef
 from sbx.sandbox.step import Spec
+from sbx.secrets.grants import SigningGrant
+from sbx.secrets.service import SigningService
 from sbx.tasks import creation, record, worktrees
 from tests.support.cli import wait_for
 from tests.support.inline import cli, stopped_sandbox
@@ -40,12 +46,27 @@ def made_in(folder, name, task=None, **flags):
     return reconcile(store.reserve(name), Spec(start=False, project=folder, task=task, **flags))
 
 
-def task_of(sbx, name="login", files=None, flags=None, **kind):
-    folder = record.worktrees_of(str(sbx.project)) / name
-    worktrees.add(str(sbx.project), str(folder), sbx.git("rev-parse", "main"))
+def task_of(sbx, name="login", files=None, flags=None, project=None, **kind):
+    project = str(project or sbx.project)
+    folder = record.worktrees_of(project) / name
+    worktrees.add(project, str(folder), sbx.git("rev-parse", "main"))
     for path, text in (files or {}).items():
         (folder / path).write_text(text)
-    return made_in(folder, name, TaskRef(name, str(sbx.project), **kind), **flags or {})
+    return made_in(folder, name, TaskRef(name, project, **kind), **flags or {})
+
+
+@pytest.fixture
+def save(monkeypatch):
+    """Saves a new sandbox's set-up, with no machine in it."""
+    for name in ("save_set_up", "replace_state"):
+        monkeypatch.setattr(f"sbx.environment.setups.{name}", lambda *_: None)
+
+    def save(change):
+        authority_path(change.sandbox).touch()
+        setups.save(change)
+        return change.saved_set_up
+
+    return save
 
 
 def env_of(change):
@@ -152,6 +173,17 @@ def test_a_revocation_reaches_tasks_after_the_project_has_moved(sbx, sbx_toml, m
     assert env_of(task) == {}
 
 
+def test_a_revocation_reaches_the_tasks_of_a_worktree_that_has_moved(sbx, sbx_toml, monkeypatch):
+    sbx.configure('allow = "usual.test"')
+    monkeypatch.chdir(folder := worktree(sbx))
+    own, task = made_in(folder, None, workspace="none"), task_of(sbx, project=folder)
+    sbx.git("worktree", "move", str(folder), str(moved := sbx.top / "moved"))
+    monkeypatch.chdir(moved)
+    cli("relocate", own.sandbox.name)
+    cli("policy", "rm", "usual.test")
+    assert "usual.test" not in [each.host for each in rules.load(store.by_id(task.sandbox.id)).rules]
+
+
 def test_an_env_file_is_the_checkouts_and_never_the_tasks(sbx, sbx_toml):
     trust(sbx_toml, 'env_file = ".env"')
     with pytest.raises(SbxError, match=f"{sbx.project}/.env is not a readable file"):
@@ -160,13 +192,13 @@ def test_an_env_file_is_the_checkouts_and_never_the_tasks(sbx, sbx_toml):
     assert task_of(sbx, "second").spec.env_file == made_in(worktree(sbx), "other").spec.env_file == [".env"]
 
 
-def test_all_have_one_saved_set_up_while_their_inputs_are_equal(sbx, sbx_toml):
+def test_all_have_one_saved_set_up_while_their_inputs_are_equal(sbx, sbx_toml, save):
     (sbx.project / ".gitignore").write_text("dist\n")
     (sbx.project / "dist").mkdir()
     (sbx.project / "dist/package.json").write_text("{}")
     (worktree(sbx, "shop/nested") / "uv.lock").write_text("")
     trust(sbx_toml, 'setup = "true"')
-    own = made_in(sbx.project, "own")
+    save(own := made_in(sbx.project, "own"))
     check = task_of(sbx, "check", flags={"git": "ro"}, is_check=True)
     for each in (made_in(worktree(sbx), "other"), task_of(sbx), check):
         assert (each.saved_set_up, each.sandbox.guest_root) == (own.saved_set_up, str(sbx.project))
@@ -175,17 +207,54 @@ def test_all_have_one_saved_set_up_while_their_inputs_are_equal(sbx, sbx_toml):
     assert mounted.sandbox.guest_root == str(folder)
 
 
-def test_a_task_uses_the_set_up_after_the_project_was_allowed_more_but_not_less(sbx, sbx_toml):
+def test_a_task_uses_the_set_up_after_the_project_was_allowed_more_but_not_less(sbx, sbx_toml, save):
     sbx.configure('allow = "usual.test"')
     trust(sbx_toml, 'setup = "true"\nallow = "granted.test"')
-    saved = made_in(sbx.project, None).saved_set_up
+    saved = save(made_in(sbx.project, None))
     assert task_of(sbx, "same").saved_set_up == saved
     cli("policy", "deny", "denied.test")
-    saved.mkdir(parents=True)
     assert task_of(sbx, "less").saved_set_up != saved
     cli("policy", "rm", "denied.test")
     cli("policy", "allow", "later.test")
     assert task_of(sbx, "more").saved_set_up == saved
+    setups.Products(paths=["lacking"]).save(saved / setups.Products.NAME)
+    assert save(task_of(sbx, "anew")) != saved  # it ran with the wider rules
+
+
+def test_what_a_worktree_saves_serves_only_that_worktree(sbx, sbx_toml, save):
+    trust(sbx_toml, 'setup = "true"')
+    save(made_in(folder := worktree(sbx), "other"))
+    assert made_in(folder, "again").is_warm
+    assert task_of(sbx, "its", project=folder).is_warm
+    others = (
+        made_in(sbx.project, "own"),
+        made_in(worktree(sbx, "third"), "third"),
+        task_of(sbx, is_check=True),
+    )
+    assert not any(each.is_warm for each in others)
+
+
+@pytest.mark.parametrize("base", [None, "main~", "sbx/first", "sbx/first~0", "strangers", "in a worktree"])
+def test_a_task_saves_a_set_up_only_from_the_checkouts_history(sbx, sbx_toml, save, base, monkeypatch):
+    monkeypatch.setattr("sbx.lifecycle.reconcile.finish", save)
+    trust(sbx_toml, 'setup = "true"')
+    sbx.git("commit", "-qm", "Mine", "--allow-empty")
+    sbx.git("commit", "-qm", "Theirs", "--allow-empty", cwd=(folder := worktree(sbx)))
+    for branch in ("sbx/first", "strangers"):
+        sbx.git("branch", branch, cwd=folder)
+    project, start = (folder, None) if base == "in a worktree" else (sbx.project, base)
+    creation.create(str(project), "login", Options(), start, needs_agent=False)
+    assert made_in(sbx.project, "own").is_warm == (base in (None, "main~"))
+
+
+def test_git_is_told_not_to_sign_where_the_set_up_comes_from_a_task_that_could(sbx, sbx_toml, save):
+    trust(sbx_toml, 'setup = "true"')
+    SigningGrant(public_key="ssh-ed25519 AAAA").apply(made_in(sbx.project, None).sandbox)
+    save(task_of(sbx))
+    other = made_in(sbx.project, "other")
+    context = Mock(sandbox=other.sandbox, guest=AsyncMock())
+    asyncio.run(SigningService(context).bind())
+    assert other.is_warm and context.guest.call.call_args.kwargs["files"][-1]["text"] == ""
 
 
 def test_a_worktree_with_no_set_up_to_share_keeps_its_path(sbx, sbx_toml):
