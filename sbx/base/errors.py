@@ -71,6 +71,12 @@ class CannotSyncError(SbxError):
     code = "cannot_sync"
 
 
+class SetupError(SbxError):
+    """A `setup` command or the container's build failed. Both depend on the project's files."""
+
+    code = "setup_failed"
+
+
 class NoKeyError(SbxError):
     """The agent has no key and no login, and could sign in. `agent` is known only on the same machine."""
 

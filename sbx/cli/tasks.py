@@ -53,6 +53,8 @@ def new(
     output.notice(
         f"{made.agent} has started on the branch {made.branch}. To talk to it: sbx task attach {task}"
     )
+    if made.page_url:
+        output.notice(f"Its web servers will be at {made.page_url}, where PORT is a server's port.")
     output.result(made.name)
 
 

@@ -13,7 +13,7 @@ from sbx.agents import install, profile
 from sbx.audit import reader
 from sbx.audit.log import note
 from sbx.base import events, files
-from sbx.base.errors import SbxError, UsageError
+from sbx.base.errors import SbxError, SetupError, UsageError
 from sbx.base.process import failure
 from sbx.base.text import one_line, some
 from sbx.config.options import Options
@@ -244,10 +244,13 @@ def _set_up(change: Change) -> None:
     if change.is_warm:
         setups.mark_done(change)
     hooks, began = GuestHooks.of(sandbox), time.time()
+    is_installing = False
     try:
         build(sandbox, timeout)
         if packages := [name for name in hooks.packages if name not in hooks.installed]:
+            is_installing = True
             install_packages(sandbox, packages, timeout)
+            is_installing = False
             with GuestHooks.editing(sandbox) as stored:
                 stored.installed += packages
         for command in (each for each in hooks.setup if each not in hooks.done):
@@ -262,7 +265,8 @@ def _set_up(change: Change) -> None:
         if container.source and not container.built:
             shell += " --vm"
         kept = "" if sandbox.temporary else f"; the sandbox is kept, so you can `{shell}`"
-        raise SbxError(f"set-up failed: {error.message}", (error.hint or remedy) + kept) from None
+        kind = SetupError if error.code == SbxError.code and not is_installing else SbxError
+        raise kind(f"set-up failed: {error.message}", (error.hint or remedy) + kept) from None
     _report_blocked(sandbox, began)  # installers often go on without a download
     if not change.is_warm:
         setups.save(change)

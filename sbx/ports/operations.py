@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sbx.base.errors import NotFoundError, NotRunningError, SbxError
 from sbx.base.values import Port, parse_port
 from sbx.ports import step as ports_step
-from sbx.ports.pages import Page, pages_of
+from sbx.ports.pages import Page, Pages, pages_of
 from sbx.ports.record import port_problems, published
 from sbx.sandbox import client, store
 from sbx.sandbox.record import SandboxRecord
@@ -68,6 +68,13 @@ def _named(text: str, present: list[Port]) -> list[Port]:
 def pages(name: str | None) -> list[Page]:
     """The web servers that were found in a task's sandbox, with their addresses. It is never woken."""
     return pages_of(store.require_reserved(name))
+
+
+@on_client("on_known_stub")
+def page_url(name: str | None) -> str | None:
+    """The address of any page of a task's sandbox, with PORT for the server's port."""
+    site = Pages.of(store.require_reserved(name)).site
+    return site.url() if site else None
 
 
 @on_stub

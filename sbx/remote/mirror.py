@@ -160,18 +160,11 @@ def remove_unused() -> None:
                     lock.unlink()
 
 
-class _Scratch(msgspec.Struct):
-    """Stands in for a sandbox, where a repository is opened without one."""
-
-    project: str
-    folder: Path
-
-
 @contextlib.contextmanager
 def open_original(project: Path, record: Repository) -> Iterator[HostRepository]:
     with (
         files.scratch_folder(paths.private(paths.cache_dir() / "sending")) as folder,
-        trees.open_repository(_Scratch(str(project), Path(folder)), record) as source,
+        trees.open_repository(trees.Standalone(str(project), Path(folder)), record) as source,
     ):
         yield source
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from sbx.base import events
-from sbx.base.errors import NotFoundError, SbxError
+from sbx.base.errors import NotFoundError, SbxError, SetupError
 from sbx.base.text import one_line, visible
 from sbx.base.values import Size, show_duration
 from sbx.config.options import Options
@@ -83,6 +83,8 @@ def run(task: Task, commit: str, *, command: str, network: bool, timeout: float)
         ):
             lifecycle.cut_off(machine.id, network=network)
             return _judge_aloud(machine.id, command, timeout)
+    except SetupError as error:
+        return Verdict(command, f"could not start, since the {one_line(error.message, 500)}")
     finally:
         try:
             clean_up(task)

@@ -1,6 +1,7 @@
 """Making a task. Each step can be repeated, so `task new` completes one that was interrupted."""
 
 import os
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,9 +29,9 @@ _FOR_CHECKS = ("image", "devcontainer", "from_", "hide", "allow", "preset", "env
 
 
 def check_prompt(prompt: str) -> None:
-    if not prompt.strip() or "\0" in prompt or len(os.fsencode(prompt)) > _MAX_PROMPT:
+    if not prompt.strip() or re.search("[\0\ud800-\udfff]", prompt) or len(prompt.encode()) > _MAX_PROMPT:
         raise UsageError(
-            "the prompt must be text of up to 100,000 bytes", "name a file in the project for more"
+            "the prompt must be UTF-8 text of up to 100,000 bytes", "name a file in the project for more"
         )
 
 
@@ -117,6 +118,11 @@ def _planned(project: str, name: str, prompt: str | None, options: Options, base
         )
     if os.path.lexists(task.worktree):
         raise AlreadyExistsError(f"{task.worktree} is in the way", "move it away, or choose another name")
+    for old in (each for each in store.sandboxes() if each.project == task.worktree):
+        raise AlreadyExistsError(
+            f'the sandbox "{old.name}" of an earlier task would share its worktree',
+            f"`sbx rm {old.name}`, or choose another name",
+        )
     return task
 
 
@@ -161,7 +167,7 @@ def _make(task: Task, options: Options) -> Task:
         if task.sandbox in listing.names():  # its set-up failed, and the user may want to look into that
             events.notice(f"Repeat `sbx task new {task.name}` to try again, or `sbx task rm {task.name}`.")
         else:
-            removal.discard_unfinished(task)
+            removal.discard_unfinished(task, force=True)
         raise
     task.sandbox_id = made.id
     task.store()

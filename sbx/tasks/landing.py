@@ -21,7 +21,7 @@ from sbx.base.text import one_line, some
 from sbx.lifecycle import operations as lifecycle
 from sbx.programs import operations as programs
 from sbx.sandbox import remotes
-from sbx.tasks import check, pull_request, readiness, rebase, record, target, work
+from sbx.tasks import check, history, pull_request, readiness, rebase, record, target, work
 from sbx.tasks.check import Verdict
 from sbx.tasks.record import Landing, Task
 from sbx.tasks.target import Advance, MovedError
@@ -68,6 +68,11 @@ class _Intent(files.NamesDocument, kw_only=True):
 
 def land(project: str, name: str, onto: str | None, judge: Check | None, as_request: bool = False) -> Landed:
     """Raises ConflictError, with the same `result`, for a conflict with the target or a failed check."""
+    if not os.path.isdir(project):
+        raise SbxError(
+            f"the task's project, {project}, is gone",
+            f"put it back; or `sbx task rm {name}` keeps the work on its branch, for you to merge",
+        )
     folder = paths.private(record.folder_of(git.common_dir(repository_at(project).git_dir)))
     intent = folder / "landing.json"
     with files.locked(folder / "landing.lock", lambda: events.notice("Waiting for another landing to end")):
@@ -78,7 +83,7 @@ def land(project: str, name: str, onto: str | None, judge: Check | None, as_requ
             except (SbxError, OSError) as error:
                 events.warn(f'the check of "{each.name}" left a machine or a worktree behind: {error}')
         with record.locked(project, name):
-            task = record.require(project, name)
+            task = record.require(project, name).made()  # it may have been replaced during the wait
             result = _land(task, _target_of(task, onto), judge, as_request, intent)
     finished = completed and (completed.project, completed.name, completed.advance.branch)
     if completed and finished == (project, name, result.target) and result.outcome == "unchanged":
@@ -108,7 +113,8 @@ def _land(task: Task, branch: str, judge: Check | None, as_request: bool, intent
             commit = _rebased(task, done, tip, onto, result)
             landing = Landing(branch, done.head, tip, done.files, onto, commit)
             if commit == onto:
-                if tip != task.base and all(each.work != tip for each in _landings_in(done, task, onto)):
+                earlier = history.landings_in(done.scratch, task, onto, tip)
+                if tip != task.base and all(each.work != tip for each in earlier):
                     done.source.keep(tip)
                     _remember(task, landing)
                 return result
@@ -126,12 +132,6 @@ def _land(task: Task, branch: str, judge: Check | None, as_request: bool, intent
     raise SbxError(f"{branch} moved during each of {_ATTEMPTS} checks, so nothing landed", "try again")
 
 
-def _landings_in(done: Work, task: Task, onto: str) -> list[Landing]:
-    """Without those whose commits in the task were rewritten, and then pruned."""
-    has = done.scratch.is_ancestor
-    return [each for each in task.landings if has(each.commit, onto) and has(each.head, each.work)]
-
-
 def _rebased(task: Task, done: Work, tip: str, onto: str, result: Landed) -> str:
     """The commit to check, signed if the user's are. It is in the user's repository, and on no branch."""
     source, scratch = done.source, done.scratch
@@ -139,12 +139,16 @@ def _rebased(task: Task, done: Work, tip: str, onto: str, result: Landed) -> str
     if result.target != task.target:  # the commits of its usual target are not the task's own
         first = next((each.onto for each in task.landings if each.target == task.target), None)
         known += filter(None, [first or source.refs.get(f"{BRANCHES}{task.target}")])
-    earlier = _landings_in(done, task, onto)
+    earlier, known = history.landings_in(scratch, task, onto, tip), source.existing(known)
+    landed = [commit for each in earlier for commit in (each.head, each.commit)]
+    if dropped := history.taken_in(source, task, result.target, tip, [onto, *known, *landed]):
+        names = some([each[:10] for each in dropped])
+        events.notice(f"Left out, since the task only got that from an earlier {result.target}: {names}")
     settings = dict(source.real.settings())
     name, email = (re.sub(r"[<>\n]", "", settings.get(f"user.{key}", "")) for key in ("name", "email"))
     committer = f"{name or 'sbx'} <{email or 'sbx@localhost'}> {int(time.time())} {time.strftime('%z')}"
     try:
-        commit = rebase.rebase(scratch, tip, onto, source.existing(known), earlier, os.fsencode(committer))
+        commit = rebase.rebase(scratch, tip, onto, known + dropped, earlier, os.fsencode(committer))
     except trees.ConflictError as error:
         result.outcome, result.conflicts = "conflict", list(error.args)
         message = f"the task conflicts with {result.target} in {some(result.conflicts)}"
@@ -276,7 +280,8 @@ def send_back(task: Task, result: Landed) -> None:
     text = f"Your work could not land on {result.target}. Commit it, and run `git rebase {branch}`. "
     if result.check:
         text += f"After that rebase, the check `{one_line(result.check.command)}` {result.check.failure}. "
-        text += f"Fix the cause, and commit. Its output ended with:\n\n{result.check.output[-3000:]}"
+        text += "Fix the cause, and commit."
+        text += f" Its output ended with:\n\n{result.check.output[-3000:]}" if result.check.output else ""
     else:
         text += f"Resolve the conflicts in {some(result.conflicts, 20)}, and finish the rebase."
     with remotes.using(task.host):

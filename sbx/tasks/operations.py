@@ -61,6 +61,8 @@ class TaskInfo(msgspec.Struct, kw_only=True):
     machine: str = "gone"
     # Its web servers.
     pages: list[Page] = []
+    # The address of any of them, with PORT for its port.
+    page_url: str | None = None
     # The rest is None where it is not known, and `problem` then says why.
     commits: int | None = None
     added: int | None = None
@@ -123,28 +125,27 @@ def names() -> list[str]:
 
 def find(name: str, project: Path | None = None) -> Task:
     """One whose sandbox is ready for use."""
-    task = _made(name, project)
+    task = record.require(project, name).made()
     try:
         with remotes.using(task.host):
             listing.info(task.sandbox_id)
     except NotFoundError:
+        last_name = next((each.name for each in store.in_trash() if each.id == task.sandbox_id), task.sandbox)
         raise NotFoundError(
             f'the sandbox of the task "{name}" was removed',
-            f"`sbx rm --undo {task.sandbox}` brings it back; `sbx task rm {name}` keeps only its branch",
+            f"`sbx rm --undo {last_name}` brings it back; `sbx task rm {name}` keeps only its branch",
         ) from None
     return task
 
 
-def _made(name: str, project: Path | None) -> Task:
-    task = record.require(project, name)
-    if not (task.ready and task.sandbox_id):
-        raise SbxError(f'the task "{name}" is not ready', f"wait for `sbx task new {name}`, or repeat it")
-    return task
-
-
 def info(name: str, project: Path | None = None, *, count: bool = True) -> TaskInfo:
-    """Without `count`, git is not run, and its commits and lines are None."""
+    """Without `count`, its commits and lines are None, and git runs only to see whether it has landed."""
     return _info(record.require(project, name), count)
+
+
+def glance(name: str, project: Path | None = None) -> TaskInfo:
+    """For asking often. Git is not run, so nothing is counted, and the state is never "landed"."""
+    return _glance(record.require(project, name))
 
 
 def list_all(project: Path | None = None, *, everywhere: bool = False) -> list[TaskInfo]:
@@ -152,7 +153,7 @@ def list_all(project: Path | None = None, *, everywhere: bool = False) -> list[T
     return list(map(_info, record.everyone(None if everywhere else str(project or record.project_here()))))
 
 
-def _info(task: Task, count: bool = True) -> TaskInfo:
+def _glance(task: Task) -> TaskInfo:
     shared = {key: getattr(task, key) for key in TaskInfo.__struct_fields__ if hasattr(task, key)}
     found = TaskInfo(**shared)
     found.worktree = task.worktree if task.is_synced else None
@@ -161,18 +162,29 @@ def _info(task: Task, count: bool = True) -> TaskInfo:
         return found
     try:
         with remotes.using(task.host), contextlib.suppress(NotFoundError):
-            found.machine = listing.info(task.sandbox_id).state
+            machine = listing.info(task.sandbox_id)
+            found.sandbox, found.machine = machine.name, machine.state
             seen = listing.activity(task.sandbox_id)
             found.state, found.since, found.reason = seen.state or "stopped", seen.since, seen.reason
             found.last_output, found.tokens, found.denials = seen.last_output, seen.tokens, seen.denials
-            found.pages = ports.pages(task.sandbox_id)
-        if not count:
-            return found
+            found.pages, found.page_url = ports.pages(task.sandbox_id), ports.page_url(task.sandbox_id)
+    except (SbxError, OSError) as error:
+        found.problem = str(explain(error) or error)
+    return found
+
+
+def _info(task: Task, count: bool = True) -> TaskInfo:
+    found = _glance(task)
+    may_have_landed = task.landings and found.state != "working"
+    if not task.ready or found.problem or not (count or may_have_landed):
+        return found
+    try:
         with work.opened(task) as done:
-            found.commits = len(done.commits([done.head], [done.since]))
-            counts = trees.line_counts(done.scratch, done.baseline, done.files)
-            found.added, found.removed = sum(each[0] for each in counts), sum(each[1] for each in counts)
-            if found.state != "working" and work.has_landed(task, done):
+            if count:
+                found.commits = len(done.commits([done.head], [done.since]))
+                counts = trees.line_counts(done.scratch, done.baseline, done.files)
+                found.added, found.removed = sum(each[0] for each in counts), sum(each[1] for each in counts)
+            if may_have_landed and work.has_landed(task, done):
                 found.state = "landed"
     except (SbxError, OSError) as error:
         found.problem = str(explain(error) or error)
@@ -222,7 +234,7 @@ def changes(
     name: str, project: Path | None = None, *, stat: bool = False
 ) -> Iterator[tuple[Changes, Iterator[bytes]]]:
     """What it has changed since it left its target, and the lines of the patch. Read them in the block."""
-    work.bring(task := _made(name, project))
+    work.bring(task := record.require(project, name).made())
     with work.opened(task) as done:
         commits = [
             f"{each.id[:10]} {one_line(each.subject, 200)}"
@@ -267,7 +279,7 @@ def land(
     With `pr`, the result is pushed for a pull request instead. Raises ConflictError, whose `result` is a
     Landed, for a conflict or a failed check. `send_back` first tells the agent of that.
     """
-    task = _made(name, project)
+    task = record.require(project, name).made()
     if check is None:
         trust.warn_if_untrusted(trust.roots_of(store.planned_for(task.project)))
         check = creation.defaults_of(task.project).check or ""

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -63,6 +63,13 @@ class Task(files.Document, kw_only=True):
     @property
     def folder(self) -> Path:
         return folder_of(self.project) / self.name
+
+    def made(self) -> Self:
+        if not (self.ready and self.sandbox_id):
+            raise SbxError(
+                f'the task "{self.name}" is not ready', f"wait for `sbx task new {self.name}`, or repeat it"
+            )
+        return self
 
     def named_agent(self) -> str:
         if not self.agent:

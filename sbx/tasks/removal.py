@@ -18,23 +18,35 @@ from sbx.workspace.clone import pull
 from sbx.workspace.work import Work
 
 
-def discard_unfinished(task: Task) -> None:
+def discard_unfinished(task: Task, force: bool = False) -> None:
     """Its sandbox's id was never stored, so another sandbox may have taken that name since."""
+    # The user may have mended a failed set-up there. The index comes only after the files.
+    if not force and task.is_synced and os.path.lexists(f"{git.git_dir_of(task.worktree)}/index"):
+        with work.opened(task) as done:
+            edited = list(done.uncommitted)
+        if edited:
+            raise UnsavedWorkError(
+                f"{task.worktree} has uncommitted changes to {some(edited)}",
+                f"copy what you need from there, and run `sbx task rm {task.name} --force`",
+            )
     with remotes.using(task.host), contextlib.suppress(NotFoundError):
         own = store.lookup(task.sandbox) if task.host == remotes.LOCAL else listing.info(task.sandbox)
         if own and own.project in ("", task.worktree):
             lifecycle.remove(own.id, force=True)
     worktrees.remove(task.project, task.worktree)
-    _delete_branch(task, task.branch, task.base)
+    _delete_branch(git.Git(git.git_dir_of(task.project) or "/dev/null"), task.branch, task.base)
     _forget(task)
 
 
 def remove(task: Task, force: bool) -> list[str]:
     """Returns the branches that are kept. Hold the task's lock."""
     if not task.sandbox_id:
-        discard_unfinished(task)
+        discard_unfinished(task, force)
         return []
     check.clean_up(task)
+    # Its project may be a linked worktree that the user has since removed.
+    git_dir = git.git_dir_of(task.project) or git.git_dir_of(task.worktree)
+    real = git.Git(git.common_dir(git_dir) if git_dir else "/dev/null")
     has_files = task.is_synced and os.path.lexists(task.worktree)
     if has_files and not os.path.lexists(f"{git.git_dir_of(task.worktree)}/HEAD"):
         if not force:
@@ -55,12 +67,11 @@ def remove(task: Task, force: bool) -> list[str]:
         with work.opened(task) as done:
             _keep_on_branch(task, done)
     worktrees.remove(task.project, task.worktree)
-    real = git.Git(git.git_dir_of(task.project) or "/dev/null")
     branches = branches_of(task, real)
     landed = [tip for tip in branches.values() if _has_landed(task, real, tip)]
     for branch, tip in branches.items():
         if any(real.is_ancestor(tip, each) for each in (task.base, f"refs/heads/{task.target}", *landed)):
-            _delete_branch(task, branch, tip)
+            _delete_branch(real, branch, tip)
     _forget(task)
     return list(branches_of(task, real))
 
@@ -107,9 +118,9 @@ def _keep_on_branch(task: Task, done: Work) -> None:
         pull.add_branch(done.source, ref, tip, "sbx task rm", old or "")
 
 
-def _delete_branch(task: Task, branch: str, expected: str) -> None:
+def _delete_branch(real: git.Git, branch: str, expected: str) -> None:
     """Unless it has moved, or the user has it checked out."""
-    real, ref = git.Git(git.git_dir_of(task.project) or "/dev/null"), f"refs/heads/{branch}"
+    ref = f"refs/heads/{branch}"
     if f"branch {ref}" not in (real.maybe("worktree", "list", "--porcelain") or "").split("\n"):
         real.attempt("update-ref", "-d", ref, expected)
 

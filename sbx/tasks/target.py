@@ -66,11 +66,6 @@ def _place(project: str, branch: str) -> str:
     return os.path.realpath(places[0])
 
 
-class _Owner(msgspec.Struct):
-    project: str
-    folder: Path
-
-
 @contextlib.contextmanager
 def _prepared(advance: Advance) -> Iterator[tuple[Update, Work | None]]:
     """The change to git, and the one to the files if the branch is checked out."""
@@ -95,7 +90,7 @@ def _prepared(advance: Advance) -> Iterator[tuple[Update, Work | None]]:
         raise SbxError(f"in {place}, {state.busy}", f"finish or abort that, and {_AGAIN}")
     with (
         files.scratch_folder(paths.private(Store(place).folder).resolve()) as spool,
-        trees.open_repository(_Owner(place, Path(spool)), Repository("", git_dir)) as source,
+        trees.open_repository(trees.Standalone(place, Path(spool)), Repository("", git_dir)) as source,
     ):
         work = Work(source, advance.new, trees.tree_of(source.scratch, advance.new), {}, [])
         work.measure_from(advance.old)

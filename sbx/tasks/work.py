@@ -4,12 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
 from sbx.base.errors import NotFoundError, SbxError
 from sbx.base.text import one_line
 from sbx.sandbox import remotes, store
 from sbx.sandbox.record import SandboxRecord
+from sbx.tasks import history
 from sbx.tasks.record import Task
 from sbx.tasks.worktrees import repository_at
 from sbx.workspace import access, discovery, operations, trees
@@ -18,14 +17,11 @@ from sbx.workspace.record import Repository
 from sbx.workspace.work import Work, capture
 
 
-class _Owner(msgspec.Struct):
-    project: str
-    folder: Path
-
-
 def _as_sandbox(task: Task) -> SandboxRecord:
     """For its worktree alone, so that this works after the sandbox is gone."""
-    hide = own.hide if (own := store.lookup(task.sandbox_id or "")) else []
+    own = store.lookup(task.sandbox_id or "")
+    own = own or next((each for each in store.in_trash() if each.id == task.sandbox_id), None)
+    hide = own.hide if own else task.options.get("hide") or []
     return SandboxRecord(id="planned", name=task.sandbox, project=task.worktree, hide=hide)
 
 
@@ -48,7 +44,7 @@ def opened(task: Task) -> Iterator[Work]:
             f"its commits are on the branch {task.branch}; `sbx task rm {task.name}` keeps that",
         )
     repository = Repository("", repository_at(place).git_dir, start=task.base)
-    with trees.open_repository(_Owner(place, task.folder), repository) as source:
+    with trees.open_repository(trees.Standalone(place, task.folder), repository) as source:
         head = source.head if task.is_synced else source.refs.get(f"refs/heads/{task.branch}", task.base)
         if task.is_synced:
             files = capture(_as_sandbox(task), source).files
@@ -65,7 +61,7 @@ def as_commit(task: Task, done: Work) -> str:
     """Its HEAD, with the uncommitted files as one more commit. While those stay the same, so does its id."""
     if done.head and done.files == trees.tree_of(done.scratch, done.head):
         return done.head
-    subject = one_line((task.prompt or "").strip().partition("\n")[0], 200) or f"Work on {task.name}"
+    subject = one_line((task.prompt or "").strip().partition("\n")[0].strip(), 200) or f"Work on {task.name}"
     return pull.commit_as_user(done, done.files, done.head, subject, task.created)
 
 
@@ -73,8 +69,8 @@ def has_landed(task: Task, done: Work) -> bool:
     """Whether its files are as a landing took them, or as its target has had them since."""
     tips = done.source.refs
     return any(
-        done.scratch.is_ancestor(each.commit, tips.get(f"refs/heads/{each.target}", each.onto))
-        and (each.files == done.files or not done.changes)
+        (each.files == done.files or not done.changes)
+        and history.landed_as(done.scratch, task, each, tips.get(f"refs/heads/{each.target}", each.onto))
         for each in task.landings
     )
 
@@ -83,12 +79,18 @@ def left_out(task: Task) -> Iterator[str]:
     """The paths in a synced task's worktree whose changes no commit of `as_commit` holds."""
     sandbox = _as_sandbox(task)
     for repository in discovery.discover(sandbox).repositories:
-        with trees.open_repository(_Owner(task.worktree, task.folder), repository) as source:
+        with trees.open_repository(trees.Standalone(task.worktree, task.folder), repository) as source:
             found = capture(sandbox, source)
             yield from map(source.inside, found.left_out)
-            # A submodule's own commits are reached only from its HEAD, which goes with the worktree.
-            is_named = source.real.maybe("for-each-ref", "--count=1", "--contains", str(source.head))
             if repository.path and (
-                found.files != trees.tree_of(source.scratch, source.head) or not is_named
+                found.files != trees.tree_of(source.scratch, source.head) or _has_own_commits(task, source)
             ):
                 yield repository.path
+
+
+def _has_own_commits(task: Task, submodule: trees.HostRepository) -> bool:
+    """Those are reached only from its HEAD, which goes with the worktree."""
+    if submodule.real.maybe("for-each-ref", "--count=1", "--contains", str(submodule.head)):
+        return False
+    # The commit that it began at can be on no branch too, as in a shallow clone.
+    return submodule.head != repository_at(task.worktree).resolve(f"{task.base}:{submodule.record.path}")

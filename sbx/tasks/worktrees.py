@@ -58,12 +58,13 @@ def _submodule(place: str) -> Git | None:
 
 def remove(project: str, folder: str) -> None:
     """With all its files. `git worktree prune` would also forget those of the user's that are unmounted."""
+    git_dir = git.git_dir_of(project) or git.git_dir_of(folder)
     # First, or after a kill the files that are gone would look like the task's deletions.
     doomed = Path(folder).with_name(f".{Path(folder).name}.gone")
     if os.path.lexists(folder):
         shutil.rmtree(doomed, ignore_errors=True)
         os.rename(folder, doomed)
-    if git_dir := git.git_dir_of(project):
+    if git_dir:
         common = Path(git.common_dir(git_dir))
         for entry in (*common.glob("worktrees/*"), *common.glob("modules/**/worktrees/*")):
             back = nofollow.read(f"{entry}/gitdir", 4096)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from sbx.base.errors import SbxError
 from sbx.base.files import HasFolder
 from sbx.workspace import git
@@ -133,6 +135,13 @@ class Owner(HasFolder, Protocol):
     """A sandbox, or whatever else keeps objects of a project."""
 
     project: str
+
+
+class Standalone(msgspec.Struct):
+    """The owner of a repository that is opened without a sandbox."""
+
+    project: str
+    folder: Path
 
 
 def kept_dir(sandbox: Owner) -> Path:

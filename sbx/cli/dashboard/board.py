@@ -175,7 +175,7 @@ class Board:
                 is_down = (
                     fact.value and fact.value.machine == machines.get(task.sandbox_id or "") != "running"
                 )
-                describe = partial(api.tasks.info, task.name, Path(task.project), count=False)
+                describe = partial(api.tasks.glance, task.name, Path(task.project))
                 fact.ask(describe, remotes.LOCAL, _SELDOM * every if is_down else every)
         of_tasks = {each.sandbox_id for each in tasks.values()}
         for each in self._traffic(self.host):

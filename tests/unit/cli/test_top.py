@@ -10,6 +10,7 @@ import sys
 import termios
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -108,13 +109,14 @@ def test_each_of_thirty_tasks_can_be_seen_at_any_size(shop):
 
 def test_a_task_that_hangs_delays_no_other_and_git_is_seldom_run(shop, monkeypatch):
     add_task(shop, "hung"), add_task(shop, "fine")
-    info, release, calls = api.tasks.info, threading.Event(), []
+    release, calls = threading.Event(), []
 
-    def slow_info(name, project, count=True):
-        calls.append((name, count))
-        return release.wait() and None if name == "hung" else info(name, project, count=count)
+    def slow(describe, counts, name, project):
+        calls.append((name, counts))
+        return release.wait() and None if name == "hung" else describe(name, project)
 
-    monkeypatch.setattr("sbx.tasks.operations.info", slow_info)
+    monkeypatch.setattr("sbx.tasks.operations.info", partial(slow, api.tasks.info, True))
+    monkeypatch.setattr("sbx.tasks.operations.glance", partial(slow, api.tasks.glance, False))
     board = Board(interval=0)
     try:
         wait_for(lambda: board.poll() or calls.count(("fine", False)) > 20, every=0.01)

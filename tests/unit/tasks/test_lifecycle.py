@@ -13,6 +13,7 @@ import pytest
 from sbx import api
 from sbx.base.errors import AlreadyExistsError, NoKeyError, SbxError, UnsavedWorkError, UsageError
 from sbx.config.options import Options
+from sbx.ports import pages
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.tasks import record
@@ -97,6 +98,7 @@ def test_a_branch_as_the_base_is_also_the_target(project, base, target):
         ({"name": "Login Page"}, "not a valid task name"),
         ({"name": "../x"}, "not a valid task name"),
         ({"prompt": " \n"}, "the prompt must be"),
+        ({"prompt": "caf\udce9"}, "the prompt must be"),
         ({"base": "--all"}, "no branch or commit"),
         ({"base": "nope"}, "no branch or commit"),
     ],
@@ -252,3 +254,56 @@ def test_a_task_without_its_sandbox_says_how_to_go_on(project):
     with pytest.raises(SbxError, match="was removed"):
         api.tasks.find("login")
     assert api.tasks.remove("login") == ["sbx/login"]
+
+
+def test_edits_made_after_a_failed_set_up_are_not_removed_unasked(project, monkeypatch):
+    create = api.lifecycle.create
+
+    def fail(*args, **how):
+        create(*args, **how)
+        raise SbxError("set-up failed")
+
+    monkeypatch.setattr("sbx.lifecycle.operations.create", fail)
+    for _ in range(2):
+        with pytest.raises(SbxError, match="set-up failed"):
+            new()
+    work(project, task := api.tasks.info("login"), "echo fix >>README.md")
+    for action in (new, lambda: api.tasks.remove("login")):
+        with pytest.raises(UnsavedWorkError, match=r"README\.md"):
+            action()
+    assert api.tasks.remove("login", force=True) == [] and not os.path.exists(task.worktree)
+
+
+def test_a_hidden_file_stays_off_the_branch_once_the_sandbox_is_gone(project):
+    work(project, new(), "echo a >a && echo private >notes")
+    with store.editing(store.require("shop-login")) as sandbox:
+        sandbox.hide = ["notes"]
+    api.tasks.remove("login", force=True)
+    assert project.git("ls-tree", "--name-only", "sbx/login").split() == ["README.md", "a"]
+
+
+def test_a_new_task_does_not_share_its_worktree_with_the_sandbox_of_an_old_one(project):
+    old = new()
+    api.tasks.remove("login")
+    SandboxRecord(id=store.new_id(), name="restored", project=old.worktree, created=1).store()
+    with pytest.raises(AlreadyExistsError, match="restored"):
+        new()
+
+
+def test_a_renamed_sandbox_is_listed_by_its_new_name(project):
+    new()
+    with store.editing(store.require("shop-login")) as sandbox:
+        sandbox.name = "other"
+    assert api.tasks.info("login").sandbox == "other"
+
+
+def test_the_first_line_of_a_prompt_names_the_uncommitted_work(project):
+    work(project, new(prompt="\r\nFix it\r\n\r\n- one\r\n"), "echo a >a")
+    api.tasks.remove("login")
+    assert project.git("log", "-1", "--format=%B", "sbx/login") == "Fix it"
+
+
+def test_the_address_of_its_pages_is_known_before_it_has_any(project):
+    sandbox = store.require(new().sandbox)
+    pages.Pages(site=pages.Site("login", 20001)).store(sandbox)
+    assert api.tasks.info("login").page_url == "http://PORT.login.localhost:20001"
