@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 
 from sbx import api
 from sbx.base.errors import ConflictError, SbxError, SetupError
@@ -12,7 +14,8 @@ from sbx.environment.step import HookStep
 from sbx.sandbox import store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import GuestHooks
-from sbx.tasks import record
+from sbx.tasks import landing, record
+from sbx.tasks.check import Verdict
 from tests.unit.tasks.test_landing import Shop
 
 # As `git pull --rebase` does, when the remote has a new commit.
@@ -182,3 +185,34 @@ def test_only_the_steps_that_read_the_project_raise_a_set_up_error(folders, monk
     with pytest.raises(SbxError, match="set-up failed") as failure:
         HookStep().started(Mock(sandbox=sandbox, is_warm=False))
     assert failure.type is kind
+
+
+@pytest.mark.slow
+def test_another_landing_and_a_removal_wait_for_the_check(shop):
+    shop.task("echo x >new; save one")
+    shop.task("echo x >more; save two", name="other")
+    with ThreadPoolExecutor() as pool:
+        later = []
+
+        def check(task, commit):
+            later.extend([pool.submit(shop.land, "other"), pool.submit(api.tasks.remove, "login")])
+            return Verdict("test", None)
+
+        landing.land(str(shop.project), "login", None, check)
+    assert (later[0].result().outcome, later[1].result(), shop.log()) == ("landed", [], ["one", "two"])
+
+
+@pytest.mark.slow
+def test_a_task_on_another_tasks_branch_lands_after_that_is_gone(shop):
+    shop.task("sed -i 1s/.*/one/ list; save one", name="first")
+    shop.user("git checkout -q --detach sbx/first")
+    shop.task("echo x >new; save two")
+    replace(record.require(shop.project, "login"), target="sbx/first").store()
+    shop.user("git checkout -q main; echo x >x; save user")
+    shop.task("sed -i 1s/.*/better/ list; save better", name="first")
+    shop.task("git rebase -q sbx/first")
+    shop.land("first")
+    assert api.tasks.remove("first") == []
+    shop.refuses("no branch")
+    shop.land(onto="main")
+    assert shop.log() == ["user", "one", "better", "two"]
