@@ -200,6 +200,10 @@ def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
         events.warn(finding)
     for stray in (stray for each in works for stray in each.strays[:10]):
         events.warn(f"{stray} is a repository or worktree with work of its own; `sbx cp` can copy it out")
+    if dropped := [each.source.inside(path) for each in works for path in each.dropped]:
+        events.warn(
+            f"the sandbox has dropped your uncommitted edits to {some(dropped)}. Your files keep them"
+        )
     if mixed := [each.source.inside(path) for each in works for path in each.carried_and_committed()]:
         events.warn(
             f"the sandbox's commits include your own uncommitted edits to {some(mixed)}. "

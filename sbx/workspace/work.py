@@ -193,8 +193,31 @@ class Work:
         return trees.overlay(self.scratch, self.since, versions)
 
     @functools.cached_property
+    def dropped(self) -> dict[str, Version | None]:
+        """The files from which the guest has taken what was carried, as a stash does, with that put back."""
+        if not self.carried:
+            return {}
+        waiting = trees.changes(self.scratch, self.since, self.baseline)
+        restored = trees.replayed(self.scratch, waiting, self.since, self.files)
+        changed = trees.changes(self.scratch, self.baseline, self.files)
+        # A file that it has put in a folder's place, or the reverse, is work of its own.
+        made = {path for path, change in changed.items() if change.new}
+        folders = {above for path in made for above in nofollow.parents(path)}
+        return {
+            path: new
+            for path, new in restored.items()
+            if path in changed and new != changed[path].new
+            if path not in folders and made.isdisjoint(nofollow.parents(path))
+        }
+
+    @functools.cached_property
+    def result(self) -> str:
+        """A tree of its files, for the host. Tidying a clone must not delete the user's edits."""
+        return trees.overlay(self.scratch, self.files, self.dropped) if self.dropped else self.files
+
+    @functools.cached_property
     def changes(self) -> dict[str, Change]:
-        return trees.changes(self.scratch, self.baseline, self.files)
+        return trees.changes(self.scratch, self.baseline, self.result)
 
     @functools.cached_property
     def uncommitted(self) -> dict[str, Change]:
@@ -233,7 +256,7 @@ class Work:
     def changed_tree(self) -> str:
         """`baseline` with `changes`."""
         if not self.is_narrowed:
-            return self.files
+            return self.result
         versions = {path: each.new for path, each in self.changes.items()}
         return trees.overlay(self.scratch, self.baseline, versions)
 

@@ -322,7 +322,7 @@ class _Edits:
         self._applied, self._recent = None, dict[str, Change]()
         if applied := work.source.record.applied:
             with contextlib.suppress(SbxError):  # the host's git may since have pruned what it builds on
-                self._applied, self._recent = applied, trees.changes(work.scratch, applied, work.files)
+                self._applied, self._recent = applied, trees.changes(work.scratch, applied, work.result)
         # A submodule's files are applied by themselves.
         theirs = {
             path: new

@@ -33,6 +33,23 @@ def test_pull_brings_commits_and_uncommitted_work_to_a_branch_only(bench):
     assert bench.host("git rev-parse sbx/shop@{1}; git show sbx/shop:b") == f"{tip}\nc"
 
 
+@pytest.mark.parametrize("applied_before", [False, True])
+@pytest.mark.parametrize("tidy", ["git checkout -q -- .; git clean -qfd", "git stash -qu"])
+def test_apply_keeps_the_users_edits_that_the_guest_has_tidied_away(bench, tidy, applied_before):
+    bench.host("seq 9 | tee both gone; git add .; git commit -qm Base")
+    bench.host("echo mine | tee -a README both >notes; rm gone")
+    bench.create()
+    if applied_before:
+        bench.guest("echo first >first")
+        cli("pull", "--apply")
+    bench.guest(f"{tidy}; sed -i 1d both; echo new >new; git add .; git commit -qm Theirs")
+    assert "dropped your uncommitted edits to README, both, gone" in cli("pull", "--apply").err
+    assert bench.host(
+        "tail -qn 1 README both notes; head -1 both; cat new; ls gone || echo deleted"
+    ).split() == [*("mine", "mine", "mine", "2", "new", "deleted")]
+    assert "mine" not in bench.host("git show sbx/shop:both sbx/shop:README")
+
+
 def test_other_branches_stashes_and_repositories_are_not_forgotten(bench):
     bench.create()
     bench.guest(
