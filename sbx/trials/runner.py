@@ -152,8 +152,9 @@ class _Worker:
 
     def _count(self) -> None:
         """The supervisor stores its totals in batches, and for the last time when the machine stops."""
-        if sandbox := store.lookup(self._attempt.sandbox_id or ""):
-            seen = activity.current(sandbox)
+        sandbox = store.lookup(self._attempt.sandbox_id or "")
+        # A machine of an earlier release has no totals, and the attempt then keeps those that it has.
+        if sandbox and ((seen := activity.current(sandbox)).denials or seen.tokens):
             self._update(denials=seen.denials, tokens=seen.tokens or None)
 
     def _restrict(self, child: SandboxRecord) -> None:

@@ -215,7 +215,7 @@ def test_commits_outlive_qemu_and_a_pruned_start_and_a_failing_new_test_counts(s
         (sbx.project / "README.md").write_text("not committed yet\n")
         task = f"{FIX}; echo 'assert False' >tests/test_new.py; git add .; git commit -qm Fix"
         task += "; echo ready; sleep 999"
-        check = 'for each in tests/*.py; do python3 -Bc "$(cat $each)"; done; grep -q 7 dates.py'
+        check = 'for each in tests/*.py; do python3 -Bc "$(cat $each)"; done; grep -q 7 dates.*'
         ident = sbx("try", "-d", "--agent", "shell", "--check", check, task).stdout.strip()
         log = sbx.data / "trials" / ident / "1.agent.log"
         sbx.git("commit", "-q", "--amend", "-m", "Amended")
@@ -228,8 +228,8 @@ def test_commits_outlive_qemu_and_a_pruned_start_and_a_failing_new_test_counts(s
         trial = json.loads(done.stdout)
         (attempt,) = trial["attempts"]
         assert (done.returncode, trial["baseline"], attempt["ending"]) == (1, "failed", "interrupted")
-        assert (attempt["check"], attempt["own_check"]) == ("passed", "failed")
-        assert "AssertionError" in sbx("try", "show", 1).stdout
+        shown = sbx("try", "show", 1).stdout + sbx("try", "diff", 1).stdout
+        assert "passed, own tests failed" in shown and "AssertionError" in shown, shown
         assert "with its own tests" in sbx("try", "accept", 1, check=False).stderr
         assert "git rebase --onto" in sbx("try", "accept", 1, "--force", "--branch", "fix").stderr
         assert sbx.git("log", "-2", "--format=%s", "fix").splitlines() == ["Fix", "Count days"]
