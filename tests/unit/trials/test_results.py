@@ -77,7 +77,7 @@ def test_the_user_can_add_to_and_take_from_the_usual_paths(folders, trial):
         (["Fix"], "pass --agent"),
         (["--agent", "claude", "Fix"], "needs an API key"),
         (["--agent", "cluade", "Fix"], "did you mean claude"),
-        (["--agent", "shell", " "], "must be text"),
+        (["--agent", "shell", " "], "the prompt must be"),
         (["--agent", "shell", "--check", " ", "Fix"], "everything would pass"),
         (["--agent", "shell", "-n", "0", "Fix"], "above zero"),
         (["--agent", "shell", "-n", "65", "Fix"], "from 1 to 64"),
