@@ -418,8 +418,8 @@ def _quiet_ssh() -> Iterator[None]:
 def _lend_terminal(command: Command, view: View) -> None:
     try:
         if command.run() or "attach" not in command.arguments[:2]:
-            print("Press Enter to go back.", end="", flush=True)
             termios.tcflush(0, termios.TCIFLUSH)
+            print("Press Enter to go back.", end="", flush=True)
             sys.stdin.readline()
     except (SbxError, OSError) as error:
         view.message = plain(in_words(error), "bold red")

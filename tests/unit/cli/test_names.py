@@ -12,9 +12,9 @@ from tests.support.inline import cli, stopped_sandbox
 pytestmark = pytest.mark.usefixtures("folders")
 
 
-# These are about the host, or about a trial, where -n is the number of attempts.
+# These are about the host, a task, or a trial, where -n is the number of attempts.
 NO_SANDBOX = re.compile(
-    r"sbx (try|image|profile|config|context|hook) \w+|sbx secret (set|ls|rm|import)"
+    r"sbx (task|try|image|profile|config|context|hook) \w+|sbx secret (set|ls|rm|import)"
     r"|sbx mcp (add|rm|ls|set|login|logout|import)"
     r"|sbx (prune|logout|init|serve|completion|man|doctor|verify|help|ssh-proxy)"
 )
