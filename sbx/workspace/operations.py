@@ -34,6 +34,7 @@ from sbx.workspace.sync.record import SyncState
 from sbx.workspace.work import Commit, Work
 
 _PROGRESS_INTERVAL = 0.1
+_BUSY = "git in the sandbox is in the middle of a merge, rebase or bisect"
 
 
 class FileChange(msgspec.Struct):
@@ -200,6 +201,8 @@ def _warn(sandbox: SandboxRecord, works: Sequence[Work]) -> None:
         events.warn(finding)
     for stray in (stray for each in works for stray in each.strays[:10]):
         events.warn(f"{stray} is a repository or worktree with work of its own; `sbx cp` can copy it out")
+    if any(each.is_busy for each in works):
+        events.warn(f"{_BUSY}, so its files may be incomplete or hold conflict markers")
     if dropped := [each.source.inside(path) for each in works for path in each.dropped]:
         events.warn(
             f"the sandbox has dropped your uncommitted edits to {some(dropped)}. Your files keep them"
@@ -257,7 +260,8 @@ def pull(
                 events.warn(f"the sandbox lacks the content of {counted(missing, 'LFS file')}{where}")
         if not (names := [branch.name for branch in result.branches]):
             events.notice("Nothing to pull.")
-        if apply:
+        is_busy = any(each.is_busy for each in works)
+        if apply and not is_busy:
             rollbacks = Machine.of(sandbox).rollbacks
             with copying.incoming_turn(sandbox, "pull") as writer:
                 result.changed, conflicts = clone_pull.apply(works, writer, rollbacks, confirmed)
@@ -270,6 +274,8 @@ def pull(
             f"the sandbox's work has {some(ignored)}, which git ignores here. "
             "Move yours out of the project before you merge or check out the branch, or git overwrites it"
         )
+    if apply and is_busy:
+        raise ConflictError(f"no file was changed, because {_BUSY}", "apply again once that is over", result)
     if conflicts:
         first = f"move {some(ignored)} out of the project, and " if ignored else ""
         raise ConflictError(

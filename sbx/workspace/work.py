@@ -24,7 +24,7 @@ from sbx.workspace.secret_files import SecretFilter, plainly_public
 from sbx.workspace.treatment import Facts, Treatment, treatment
 from sbx.workspace.trees import Change, HostRepository, Version
 
-_LINE = re.compile(r"(head|files|other) ([0-9a-f]{40}|[0-9a-f]{64})(?: (.+))?\n|stray (.+)\n")
+_LINE = re.compile(r"(head|files|busy|other) ([0-9a-f]{40}|[0-9a-f]{64})(?: (.+))?\n|stray (.+)\n")
 _MAX_LINES = 1000
 
 
@@ -149,6 +149,8 @@ class Work:
         self.others = others
         # Other repositories and worktrees in the guest that hold work.
         self.strays = strays
+        # Whether the guest's git is in the middle of a merge, a rebase or the like.
+        self.is_busy = False
         self.is_narrowed = False
         # The commit that the user reviewed, if they named one.
         self.expected: str | None = None
@@ -294,7 +296,9 @@ def _fetch(source: HostRepository, scripts: GuestScripts, places: list[str]) -> 
     kinds = scratch("cat-file", "--batch-check=%(objecttype)", input=git.joined(tips, "\n")).split()
     if "files" not in named or set(kinds) != {b"commit"}:
         raise bad_reply("something else in place of a commit")
-    return Work(source, named.get("head"), trees.tree_of(scratch, named["files"]), others, strays)
+    found = Work(source, named.get("head"), trees.tree_of(scratch, named["files"]), others, strays)
+    found.is_busy = "busy" in named
+    return found
 
 
 def _report(stream: BinaryIO) -> tuple[dict[str, str], dict[str, str], list[str]]:

@@ -20,6 +20,15 @@ enter() {
     head=$(git rev-parse -q --verify HEAD) || true
 }
 
+# Whether git is half way through something, so that the files may be old ones or hold conflict markers.
+is_busy() {
+    local sign
+    for sign in MERGE_HEAD CHERRY_PICK_HEAD REVERT_HEAD BISECT_LOG rebase-merge rebase-apply; do
+        [[ ! -e $git_dir/$sign ]] || return 0
+    done
+    [[ -n $(git ls-files --unmerged) ]]
+}
+
 # Sets `files` to a commit of the working files, and leaves their index in $work. The real index is untouched.
 commit_files() {
     [[ ! -f $git_dir/index ]] || cp -p "$git_dir/index" "$work/index"
@@ -175,10 +184,7 @@ job_sync() {
 
     [[ -n $wanted ]] || finish fetched
     [[ -z $head ]] || ! git merge-base --is-ancestor "$wanted" "$head" || finish current
-    for sign in MERGE_HEAD CHERRY_PICK_HEAD REVERT_HEAD BISECT_LOG rebase-merge rebase-apply; do
-        [[ ! -e $git_dir/$sign ]] || finish busy
-    done
-    [[ -z $(git ls-files --unmerged) ]] || finish busy
+    ! is_busy || finish busy
 
     # Both merges are worked out before any file is touched, so a conflict changes nothing.
     merged() { git merge-tree --write-tree --no-messages --allow-unrelated-histories "$1" "$2"; }
@@ -230,6 +236,7 @@ job_export() {
     {
         [[ -z $head ]] || echo "head $head"
         echo "files $files"
+        ! is_busy || echo "busy $files"
         git for-each-ref --format='%(objectname) %(refname)' |
             awk 'FILENAME != "-" { known[$1]; next } !($1 in known) && $2 !~ /^refs\/(remotes|prefetch|stash$)/' \
                 "$work/known" - |
@@ -243,6 +250,11 @@ job_export() {
             done
         only_staged | sed 's/.*/other & staged changes/'
         git stash list --format='other %H stash-%h'
+        # These are on no list until the rebase or merge ends.
+        {
+            cat "$git_dir"/rebase-{merge,apply}/autostash 2>/dev/null || true
+            git rev-parse -q --verify MERGE_AUTOSTASH || true
+        } | sed -E 's/^(.{7}).*/other & autostash-\1/'
     } >"$work/report"
     cat "$work/report"
 

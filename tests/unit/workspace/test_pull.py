@@ -50,6 +50,21 @@ def test_apply_keeps_the_users_edits_that_the_guest_has_tidied_away(bench, tidy,
     assert "mine" not in bench.host("git show sbx/shop:both sbx/shop:README")
 
 
+@pytest.mark.parametrize("how", ["rebase", "rebase --apply", "merge"])
+def test_a_stopped_rebase_or_merge_is_not_applied_and_its_autostash_is_pulled(bench, how):
+    bench.create()
+    bench.guest(
+        f"""git checkout -qb side; echo side >>list; git commit -qam Side; git checkout -q -
+        echo own >>list; git commit -qam Own; echo precious >README
+        git {how} --autostash side >/dev/null 2>&1 || true"""
+    )
+    before = files_in(bench.project)
+    assert "in the middle of a merge" in cli("diff").err
+    assert "no file was changed" in cli("pull", "--apply", status=1).err
+    assert files_in(bench.project) == before
+    assert bench.host("git show $(git branch --list '*+autostash-*'):README") == "precious"
+
+
 def test_other_branches_stashes_and_repositories_are_not_forgotten(bench):
     bench.create()
     bench.guest(
