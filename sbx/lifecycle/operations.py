@@ -248,7 +248,7 @@ def remove(name: str | None, *, force: bool = False, purge: bool = False) -> boo
     if not force and (work := step.unsaved_work(sandbox)):
         raise UnsavedWorkError(
             f'"{sandbox.name}" holds work that would be lost: {work}',
-            "`sbx cp` copies it out; or pass --force"
+            "`sbx cp` copies files out, and `git stash branch NAME` there saves a stash; or pass --force"
             if sandbox.workspace == "sync"
             else "`sbx pull` saves it, after `sbx resume LABEL` if it is in a snapshot; or pass --force",
         )

@@ -113,7 +113,7 @@ def _planned(project: str, name: str, prompt: str | None, options: Options, base
     # A task may move and delete all of these, so none can be left from an earlier one.
     if taken := ["sbx"] if real.resolve("refs/heads/sbx") else list(removal.branches_of(task, real)):
         raise AlreadyExistsError(
-            f"the branch {taken[0]} is in the way of {task.branch}",
+            f"the branch {taken[0]} exists already, and the task needs that name for itself",
             "choose another name, or rename that branch with `git branch -m`",
         )
     if os.path.lexists(task.worktree):

@@ -21,7 +21,7 @@ from sbx.base.text import one_line, some
 from sbx.lifecycle import operations as lifecycle
 from sbx.programs import operations as programs
 from sbx.sandbox import remotes
-from sbx.tasks import check, history, pull_request, readiness, rebase, record, target, work
+from sbx.tasks import check, history, pull_request, readiness, rebase, record, removal, target, work
 from sbx.tasks.check import Verdict
 from sbx.tasks.record import Landing, Task
 from sbx.tasks.target import Advance, MovedError
@@ -106,6 +106,7 @@ def _land(task: Task, branch: str, judge: Check | None, as_request: bool, intent
     remote = pull_request.Remote(task, branch) if as_request else None
     with readiness.finished_work(task) as done:
         tip = work.as_commit(task, done)
+        _name_other_branches(task, done, branch)
         for _ in range(_ATTEMPTS):
             result, onto = Landed(name=task.name, target=branch), done.source.real.resolve(BRANCHES + branch)
             if not (onto and done.head):
@@ -130,6 +131,14 @@ def _land(task: Task, branch: str, judge: Check | None, as_request: bool, intent
                 return result
             events.notice(f"{branch} has moved meanwhile.")
     raise SbxError(f"{branch} moved during each of {_ATTEMPTS} checks, so nothing landed", "try again")
+
+
+def _name_other_branches(task: Task, done: Work, branch: str) -> None:
+    real = done.source.real
+    covered = [done.head or task.base, BRANCHES + branch, *(each.head for each in task.landings)]
+    tips = removal.branches_of(task, real)
+    if left := [name for name, tip in tips.items() if not any(real.is_ancestor(tip, it) for it in covered)]:
+        events.notice(f"Only the branch that the task is on lands. It has other commits on {some(left)}.")
 
 
 def _rebased(task: Task, done: Work, tip: str, onto: str, result: Landed) -> str:

@@ -233,7 +233,7 @@ def wait(
 def changes(
     name: str, project: Path | None = None, *, stat: bool = False
 ) -> Iterator[tuple[Changes, Iterator[bytes]]]:
-    """What it has changed since it left its target, and the lines of the patch. Read them in the block."""
+    """What it has changed and not yet landed, and the lines of the patch. Read them in the block."""
     work.bring(task := record.require(project, name).made())
     with work.opened(task) as done:
         commits = [

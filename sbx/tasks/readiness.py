@@ -3,17 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 
+from sbx.base import events
 from sbx.base.errors import NotFoundError, SbxError, UnsavedWorkError
 from sbx.base.text import some
 from sbx.lifecycle import listing
-from sbx.lifecycle import operations as lifecycle
 from sbx.programs import operations as programs
 from sbx.sandbox import remotes, store
 from sbx.sandbox.sessions import Input
 from sbx.tasks import work
 from sbx.tasks.record import Task
 from sbx.tree import git_values, versions
-from sbx.workspace import git, operations, trees
+from sbx.workspace import git, operations, step, trees
 from sbx.workspace.clone.pull import PulledBranch
 from sbx.workspace.sync.record import SyncState
 from sbx.workspace.work import Work
@@ -78,8 +78,10 @@ def _require_idle(task: Task) -> None:
 
 
 def _require_synced(task: Task) -> None:
-    unsaved, sandbox = lifecycle.unsaved_work(task.sandbox_id), store.require(task.sandbox_id)
-    state = SyncState.of(sandbox)
+    sandbox = store.require(task.sandbox_id)
+    unsaved, state = step.unsynced(sandbox, stashes=False), SyncState.of(sandbox)
+    if git_values.STASH in state.unsaved:
+        events.notice("The task's stashes do not land. They stay in its sandbox.")
     if held := [str(each) for each in state.held if not each.is_answered(sandbox)]:
         raise UnsavedWorkError(
             f"changes of the task wait for your approval: {some(held)}", "`sbx approve` lists them"

@@ -84,7 +84,7 @@ def checked_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} is not a valid task name",
-            "use up to 30 small letters, digits and '-', like login or fix-dates",
+            "use up to 30 small letters, digits and inner hyphens, like login or fix-dates",
         )
     return name
 

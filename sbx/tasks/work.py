@@ -1,4 +1,4 @@
-"""What a task has changed, committed or not, measured from where it left its target."""
+"""What a task has changed, committed or not, measured from its last landing or its start."""
 
 import contextlib
 from collections.abc import Iterator
@@ -51,9 +51,14 @@ def opened(task: Task) -> Iterator[Work]:
         else:
             files = trees.tree_of(source.scratch, head)
         found = Work(source, head, files, {}, [])
-        ours = source.existing([source.refs.get(f"refs/heads/{task.target}"), task.base])
+        onto = source.refs.get(f"refs/heads/{task.target}")
+        ours = source.existing([onto, task.base])
         if head and ours and (fork := source.scratch.maybe("merge-base", head, *ours)):
             found.measure_from(fork)
+        if head and onto and (earlier := history.landings_in(source.scratch, task, onto, head)):
+            last, has = earlier[-1], source.scratch.is_ancestor
+            if has(last.head, head) and not has(last.commit, head):  # only what is new since would land
+                found.since, found.baseline = last.head, last.files
         yield found
 
 

@@ -17,6 +17,7 @@ from sbx.sandbox import client, remotes, store
 from sbx.sandbox.record import SandboxRecord
 from sbx.sandbox.setup import Booted
 from sbx.sandbox.step import Change, Step
+from sbx.tree.git_values import STASH
 from sbx.tree.nofollow import is_utf8
 from sbx.vm.calls import has_programs, start_machine, stop_machine
 from sbx.vm.status import state_of
@@ -101,7 +102,7 @@ def unsaved_work(sandbox: SandboxRecord) -> str | None:
     if sandbox.created is None:
         return None
     if sandbox.workspace == "sync":
-        return _unsynced(sandbox)
+        return unsynced(sandbox)
     if sandbox.workspace != "clone":
         return None
     from sbx.vm import lineage
@@ -122,7 +123,7 @@ def unsaved_work(sandbox: SandboxRecord) -> str | None:
     return "; ".join(parts) or None
 
 
-def _unsynced(sandbox: SandboxRecord) -> str | None:
+def unsynced(sandbox: SandboxRecord, *, stashes: bool = True) -> str | None:
     try:
         if SyncState.of(sandbox).armed:
             start_machine(sandbox)
@@ -132,7 +133,8 @@ def _unsynced(sandbox: SandboxRecord) -> str | None:
     state = SyncState.of(sandbox)
     if state.problem:
         return f"whatever was not synced ({state.problem})"
-    parts = [f"{some(state.unsaved)} (not synced; `sbx inspect` says why)"] if state.unsaved else []
+    unsaved = [each for each in state.unsaved if stashes or each != STASH]
+    parts = [f"{some(unsaved)} (not synced; `sbx inspect` says why)"] if unsaved else []
     parts += [f"the work in the worktree {some(state.worktrees)}"] if state.worktrees else []
     return "; ".join(parts) or None
 

@@ -35,7 +35,9 @@ def test_of_two_tasks_that_fail_together_the_second_lands_after_its_mend(folders
     assert folders.git("rev-parse", "main") == landed
 
     tasks["billing"].sandbox().exec(["sh", "-c", "git rebase main && git mv billing.share billing.own"])
+    tasks["billing"].sandbox().exec(["sh", "-c", "git stash && git stash apply"])
     assert tasks["billing"].land(CHECK).outcome == "landed"
+    tasks["billing"].sandbox().exec(["git", "stash", "drop"])
     folders("task", "rm", "login", "billing")
     assert folders.git("ls-files").split() == ["README.md", "billing.own", "login.share"]
     assert (folders.git("status", "--porcelain"), folders.git("branch")) == ("M README.md", "* main")

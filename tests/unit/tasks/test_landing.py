@@ -14,7 +14,7 @@ from sbx import api
 from sbx.base import paths
 from sbx.base.errors import ConflictError, SbxError
 from sbx.project import trust
-from sbx.tasks import landing, record, worktrees
+from sbx.tasks import landing, operations, record, worktrees
 from sbx.tasks.check import Verdict
 from tests.support.workspace import files_in, shell
 
@@ -188,6 +188,25 @@ def test_landing_again_lands_only_what_is_new(shop, more, subjects, files):
     assert shop.log()[3:] == subjects
     assert shop.user("git status -s; cat [a-d]").split() == files.split()
     assert shop.land().outcome == "unchanged"
+
+
+def test_the_diff_after_a_landing_is_what_would_land_next(shop):
+    shop.task("echo 1 >a; save one; echo 1 >b")
+    shop.user("echo x >theirs; save user")
+    shop.land()
+    shop.task("rm b; echo 1 >c")
+    with operations.changes("login", shop.project) as (found, _):
+        assert (found.commits, sorted(found.files)) == ([], ["b", "c"])
+    shop.land()
+    assert shop.user("git diff --name-only --no-renames HEAD^").split() == ["b", "c"]
+
+
+def test_commits_on_a_branch_that_the_task_left_are_named(shop, monkeypatch):
+    monkeypatch.setattr(landing.events, "notice", (said := []).append)
+    shop.task("echo 1 >a; save one; git checkout -qb sbx/login+other main; echo 1 >b; save two")
+    shop.land()
+    assert shop.log() == ["two"]
+    assert said == ["Only the branch that the task is on lands. It has other commits on sbx/login."]
 
 
 def test_what_the_user_changed_after_a_landing_stays(shop):
