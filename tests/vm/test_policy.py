@@ -9,6 +9,7 @@ import pytest
 from sbx.policy import store as policy_store
 from sbx.sandbox import store
 from tests.support.cli import wait_for
+from tests.support.screen import Window
 from tests.support.upstream import Internet
 
 HOSTS = ("new", "shop", "bank", "kept", "watched", "paid", "open", "mirror", "tool")
@@ -120,17 +121,15 @@ def test_top_shows_a_held_request_and_answers_it(box):
     box("policy", "allow", "watched.example.test", "--ask")
     with (
         send(box, "https://watched.example.test/live") as client,
-        box.terminal("top", dimensions=(30, 120)) as top,
+        Window(box.terminal("top", dimensions=(30, 120))) as top,
     ):
-        top.expect(r"held .*GET watched\.example\.test:443/live")
-        top.send("\x1b[B")
-        top.expect("needs approval")
-        top.send("o")
+        top.wait(r"held .*GET watched\.example\.test:443/live")
+        top.child.send("\x1b[B")
+        top.wait("needs approval")
+        top.child.send("o")
         assert client.stdout.read() == "200"
-        top.send("q")
-        top.expect_exact("\x1b[?1049l")
-        top.read()
-        assert top.wait() == 0
+        top.child.send("q")
+        assert top.finish() == 0
 
 
 def test_a_rollback_undoes_neither_a_deny_nor_what_was_sent(box):
