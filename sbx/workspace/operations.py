@@ -269,6 +269,8 @@ def pull(
         note(sandbox, "pull", branches=names, applied=result.applied is not None, flagged=len(result.flags))
         _warn(sandbox, works)
         ignored = [path for each in works for path in each.ignored_in_the_way() if path not in result.changed]
+        # `git stash pop` cannot bring back an untracked file once a merge has put another in its place.
+        own = {path for each in works if conflicts for path in each.untracked_in_the_way()} & {*conflicts}
     if ignored:
         events.warn(
             f"the sandbox's work has {some(ignored)}, which git ignores here. "
@@ -277,7 +279,7 @@ def pull(
     if apply and is_busy:
         raise ConflictError(f"no file was changed, because {_BUSY}", "apply again once that is over", result)
     if conflicts:
-        first = f"move {some(ignored)} out of the project, and " if ignored else ""
+        first = f"move {some(sorted(own))} out of the project, and " if (own := own.union(ignored)) else ""
         raise ConflictError(
             f"no file was changed, because of a conflict with yours in {some(conflicts)}",
             f"the work is safe: {first}set your changes aside with `git stash -u`, "

@@ -165,6 +165,11 @@ class Work:
         ignored = self.source.real.ignored(paths, only_untracked=True) if paths else []
         return list(map(self.source.inside, ignored))
 
+    def untracked_in_the_way(self) -> list[str]:
+        top, tracked = self.source.real.work_tree, set(git.split(self.source.real("ls-files", "-z")))
+        there = (path for path in self.changes.keys() - tracked if os.path.lexists(f"{top}/{path}"))
+        return list(map(self.source.inside, there))
+
     def merge_base(self, tip: str | None) -> str | None:
         """The merge base of `tip` with the host's HEAD, as it is now or was when the clone was made."""
         ours = self.source.existing([self.source.head, self.source.record.start])

@@ -65,7 +65,11 @@ def project_of(name: str | None) -> str:
     """The run may have deleted the `.git` that marked the project's top."""
     if name is not None:
         elsewhere = [each for each in sandboxes.stubs() if each.name == name and not sandboxes.lookup(name)]
-        return (elsewhere[0] if len(elsewhere) == 1 else sandboxes.require(name)).project
+        try:
+            return (elsewhere[0] if len(elsewhere) == 1 else sandboxes.require(name)).project
+        except NotFoundError as error:
+            hint = f"{error.hint}; for a removed one, leave out its name and run this in its project"
+            raise NotFoundError(error.message, hint) from None
     root, here = sandboxes.project_root(), Path.cwd()
     upwards = (each for each in (here, *here.parents) if root == here or each.is_relative_to(root))
     is_plain = not os.path.lexists(root / ".git") and not sandboxes.lookup(None)

@@ -217,7 +217,9 @@ def test_an_ignored_file_that_a_merge_would_overwrite_is_named(bench):
     bench.create()
     bench.guest("echo other >.env; echo new >new; git add -f .env new; git commit -qm Env")
     assert "git ignores here" not in cli("pull").err
-    bench.host("mkdir -p .git/info; echo .env >.git/info/exclude; echo secret >.env")
+    bench.host("echo secret >.env")
+    assert "move .env out of the project" in cli("pull", "--apply", status=1).err
+    bench.host("mkdir -p .git/info; echo .env >.git/info/exclude")
     assert "has .env, which git ignores here" in cli("pull").err
     assert "move .env out of the project" in cli("pull", "--apply", status=1).err
 
