@@ -114,7 +114,7 @@ def test_bad_input_makes_nothing(project, how, said):
 )
 def test_a_branch_of_the_users_is_never_taken_over(project, branch):
     project.git("branch", branch)
-    with pytest.raises(AlreadyExistsError, match="in the way"):
+    with pytest.raises(AlreadyExistsError, match="exists already"):
         new()
     assert project.git("rev-parse", branch) == project.git("rev-parse", "main")
 
