@@ -18,7 +18,6 @@ from sbx.cli.programs import show_summary
 from sbx.cli.work import show_flags, show_patch
 from sbx.config.options import Options
 from sbx.sandbox import remotes
-from sbx.tasks.operations import TaskInfo
 
 app = typer.Typer()
 group = add_group(
@@ -58,14 +57,14 @@ def new(
     output.result(made.name)
 
 
-def _row(task: TaskInfo) -> tuple[object, ...]:
+def _row(task: "api.tasks.TaskInfo") -> tuple[object, ...]:
     lines = None if task.added is None else f"+{task.added} -{task.removed}"
     age, pages = output.age(task.created), " ".join(page.url for page in task.pages) or None
     totals = f"{task.tokens:,}", task.denials
     return task.name, task.agent, task.state, task.machine, task.commits, lines, *totals, age, pages
 
 
-def _show(found: list[TaskInfo], as_json: bool) -> None:
+def _show(found: "list[api.tasks.TaskInfo]", as_json: bool) -> None:
     output.listing(
         found, as_json, _HEADINGS, _row, "There is no task. `sbx task new NAME PROMPT` starts one."
     )

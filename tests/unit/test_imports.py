@@ -32,3 +32,11 @@ def test_the_python_api_loads_an_operation_only_when_it_is_called():
     script = "import sys; from sbx import Client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True).split()
     assert [each for each in loaded if each.endswith(".operations")] == ["sbx.programs.operations"]
+
+
+def test_the_first_help_loads_no_code_for_tasks_or_workspaces():
+    command = [sys.executable, "-X", "importtime", "-m", "sbx", "--help"]
+    listed = subprocess.run(command, cwd=REPOSITORY, text=True, capture_output=True, check=True).stderr
+    loaded = set(re.findall(r"sbx[\w.]+", listed))
+    assert "sbx.cli.flags" in loaded
+    assert not loaded & {"sbx.tasks.operations", "sbx.workspace.operations"}
