@@ -14,7 +14,7 @@ from typing import ClassVar, Protocol, Self, TypeVar
 
 import msgspec
 
-from sbx.base import paths
+from sbx.base import events, paths
 from sbx.base.errors import SbxError
 from sbx.version import __version__
 
@@ -175,6 +175,17 @@ class Document(msgspec.Struct, kw_only=True):
             return cls.load(path)
         except FileNotFoundError:
             return cls()
+
+    @classmethod
+    def load_each(cls, found: Iterable[Path]) -> Iterator[Self]:
+        """For a listing, which one damaged file must not end. One that was removed meanwhile is skipped."""
+        for path in found:
+            try:
+                yield cls.load(path)
+            except FileNotFoundError:
+                continue
+            except SbxError as error:
+                events.warn(error)
 
     def save(self, path: Path) -> None:
         self.format = self.FORMAT

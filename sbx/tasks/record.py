@@ -107,15 +107,8 @@ def worktrees_of(project: str) -> Path:
 
 def everyone(project: str | None = None) -> list[Task]:
     """Of that project, or else of all. The oldest first."""
-    found = []
-    for path in paths.data_dir().glob(f"tasks/{_key(project) if project else '*'}/*/task.json"):
-        try:
-            found.append(Task.load(path))
-        except FileNotFoundError:
-            continue
-        except SbxError as error:
-            events.warn(error)
-    return sorted(found, key=lambda each: each.created)
+    found = paths.data_dir().glob(f"tasks/{_key(project) if project else '*'}/*/task.json")
+    return sorted(Task.load_each(found), key=lambda each: each.created)
 
 
 def project_here() -> str:

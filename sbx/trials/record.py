@@ -9,8 +9,8 @@ from typing import Literal
 
 import msgspec
 
-from sbx.base import events, files, paths
-from sbx.base.errors import NotFoundError, SbxError, UsageError
+from sbx.base import files, paths
+from sbx.base.errors import NotFoundError, UsageError
 from sbx.base.text import one_line
 from sbx.sandbox import store
 from sbx.workspace.record import Repository
@@ -194,15 +194,7 @@ def by_id(trial_id: str) -> Trial:
 
 def everyone() -> list[Trial]:
     """The oldest first."""
-    found = []
-    for path in top().glob("[!.]*/trial.json"):
-        try:
-            found.append(Trial.load(path))
-        except FileNotFoundError:
-            continue
-        except SbxError as error:
-            events.warn(error)
-    return sorted(found, key=lambda each: each.created)
+    return sorted(Trial.load_each(top().glob("[!.]*/trial.json")), key=lambda each: each.created)
 
 
 @contextlib.contextmanager

@@ -279,7 +279,8 @@ def pull(
     if apply and is_busy:
         raise ConflictError(f"no file was changed, because {_BUSY}", "apply again once that is over", result)
     if conflicts:
-        first = f"move {some(sorted(own))} out of the project, and " if (own := own.union(ignored)) else ""
+        to_move = sorted({*own, *ignored})
+        first = f"move {some(to_move)} out of the project, and " if to_move else ""
         raise ConflictError(
             f"no file was changed, because of a conflict with yours in {some(conflicts)}",
             f"the work is safe: {first}set your changes aside with `git stash -u`, "
